@@ -1,0 +1,1 @@
+"""Move a sharded trainer's weights into a sharded inference engine."""

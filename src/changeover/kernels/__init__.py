@@ -1,0 +1,1 @@
+"""Run copies and checksums on a GPU or on the host."""

@@ -1,0 +1,1 @@
+"""Sender, Receiver and the protocol between them."""

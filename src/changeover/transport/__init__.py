@@ -1,0 +1,1 @@
+"""Messages between ranks, and the routes that bytes take."""
