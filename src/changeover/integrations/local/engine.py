@@ -1,0 +1,245 @@
+"""LocalEngine: the handle, in the caller's process, to the workers that generate."""
+
+import math
+import numbers
+import operator
+import os
+import secrets
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from changeover.errors import ChangeoverError
+from changeover.integrations.local.messages import (
+    LOAD_SECONDS,
+    Answer,
+    Attach,
+    Completion,
+    Detach,
+    Generate,
+    Load,
+    Progress,
+    Receive,
+    Request,
+)
+from changeover.integrations.local.workers import Workers
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_TP = 64
+MAX_PROMPTS = 1 << 20
+MAX_NEW_TOKENS = 1 << 20
+MAX_TIMEOUT = 1e6
+_GRACE_SECONDS = 10
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+class LocalEngine:
+    """A transformers model that generates in `tp` processes of its own. `connect` links it to a trainer.
+
+    `model` is a folder or a name on the Hugging Face Hub. `device` is "cpu", "cuda" (the visible GPUs in
+    turn), "cuda:N", or one of those for each rank; by default GPUs if there are any. `dtype` defaults to the
+    checkpoint's. At most `max_batch` prompts are generated together. `timeout` is the longest time without
+    a new token. The constructor returns once the model is loaded. Threads may share an engine; their calls
+    take turns.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tp: int = 1,
+        device: "str | torch.device | Sequence[str | torch.device] | None" = None,
+        dtype: "str | torch.dtype" = "auto",
+        trust_remote_code: bool = False,
+        max_batch: int = 64,
+        timeout: float = 300,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ChangeoverError(
+                f"LocalEngine loads its own copy of the model, so it can't take a {type(model).__name__}. "
+                "Pass a folder or a name on the Hugging Face Hub."
+            )
+        dtype = str(dtype).removeprefix("torch.")
+        if dtype not in _DTYPES:
+            raise ChangeoverError(f"Unknown dtype {dtype!r}. Use one of {', '.join(_DTYPES)}.")
+        if not _is_real(timeout) or not 0 < timeout <= MAX_TIMEOUT:
+            raise ChangeoverError(f"timeout must be above 0 and at most {MAX_TIMEOUT:,.0f}, not {timeout!r}.")
+        self._ranks = _whole("tp", tp, 1, MAX_TP)
+        self._timeout = float(timeout)
+        load = Load(
+            model=os.path.expanduser(model),
+            device=_device_names(device),
+            dtype=dtype,
+            trust_remote_code=bool(trust_remote_code),
+            max_batch=_whole("max_batch", max_batch, 1, MAX_PROMPTS),
+            timeout=self._timeout,
+        )
+        self._turn = threading.RLock()
+        self._address: str | None = None
+        self._answers: dict[int, Answer] = {}
+        self._owing: set[int] = set()
+        self._patience = self._sync_timeout = self._timeout
+        self._workers = Workers(
+            "changeover.integrations.local.worker", self._ranks, Progress | Answer, "engine"
+        )
+        try:
+            self._post(load, max(self._timeout, LOAD_SECONDS))
+            self._collect()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def version(self) -> int:
+        """The last version committed. 0 is the checkpoint as loaded."""
+        return self._answers[0].version
+
+    def generate(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        seed: int | None = None,
+    ) -> list[Completion]:
+        """One completion for each prompt, in order. A prompt is text or token ids.
+
+        Tokens are drawn from the whole vocabulary at `temperature`; 0 is greedy. The same call with the same
+        `seed` and weights gives the same result.
+        """
+        if not _is_real(temperature) or not 0 <= temperature < math.inf:
+            raise ChangeoverError(f"temperature must be 0 or a positive number, not {temperature!r}.")
+        request = Generate(
+            prompts=_plain(prompts),
+            max_new_tokens=_whole("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS),
+            temperature=float(temperature),
+            seed=secrets.randbits(63) if seed is None else _whole("seed", seed, 0, 2**64 - 1),
+        )
+        with self._turn:
+            self._settle()
+            if any(answer.broken for answer in self._answers.values()):
+                raise ChangeoverError(
+                    "The engine is broken: a sync failed after it had begun to write, so the weights may be "
+                    "a mix of two versions. It will generate again once a sync succeeds."
+                )
+            self._post(request, self._timeout)
+            return self._collect().completions
+
+    def close(self) -> None:
+        """End the workers. They also end when this object is collected, or its process dies."""
+        self._workers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # The members that `changeover.sync.link.Engine` asks for.
+
+    def _attach(self, address: str, replica: str, timeout: float) -> int:
+        with self._turn:
+            if self._address is not None:
+                raise ChangeoverError("The engine already has a link. Close that one first.")
+            self._post(Attach(address, replica, timeout), self._timeout + timeout)
+            self._collect()
+            self._address, self._sync_timeout = address, timeout
+            return self._ranks
+
+    def _check(self) -> None:
+        with self._turn:
+            self._settle()
+
+    @contextmanager
+    def _receiving(self) -> Iterator[None]:
+        with self._turn:
+            # The wait begins once `send` is over, when a Receiver has at most its own timeout left to run.
+            self._post(Receive(), self._sync_timeout + _GRACE_SECONDS)
+            try:
+                yield
+            except Exception:
+                # The trainer's error is the one to show, unless a worker's death explains it.
+                self._settle()
+                raise
+            self._collect()
+
+    def _detach(self) -> None:
+        with self._turn:
+            self._address = None
+            if self._workers.failure is None:
+                self._post(Detach(), self._timeout)
+                self._collect()
+
+    def _post(self, request: Request, patience: float) -> None:
+        self._settle()
+        self._workers.send(request, patience)
+        self._owing, self._patience = set(range(self._ranks)), patience
+
+    def _settle(self) -> None:
+        """Wait for the answers to the last request, which an interrupted call leaves outstanding."""
+        while self._owing:
+            try:
+                rank, message = self._workers.next(self._owing, self._patience)
+            except ChangeoverError as error:
+                raise self._stopped(error) from None
+            if isinstance(message, Answer):
+                self._answers[rank] = message
+                self._owing.remove(rank)
+        try:
+            self._workers.check()
+        except ChangeoverError as error:
+            raise self._stopped(error) from None
+
+    def _stopped(self, error: ChangeoverError) -> ChangeoverError:
+        had_loaded = len(self._answers) == self._ranks
+        return ChangeoverError(f"{error} To go on, start a new LocalEngine.") if had_loaded else error
+
+    def _collect(self) -> Answer:
+        self._settle()
+        errors = {rank: answer.error for rank, answer in sorted(self._answers.items()) if answer.error}
+        for rank, error in errors.items():
+            raise ChangeoverError(error if len(errors) == self._ranks else f"Engine rank {rank}: {error}")
+        return self._answers[0]
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _whole(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ChangeoverError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(value)
+
+
+def _device_names(device: object) -> str | list[str] | None:
+    if isinstance(device, list | tuple):
+        return [str(one) for one in device]
+    return None if device is None else str(device)
+
+
+def _plain(prompts: Any) -> list[str | list[int]]:
+    """Prompts as plain data, whether they came as lists, tensors or arrays."""
+    if isinstance(prompts, str | bytes) or hasattr(prompts, "keys") or not isinstance(prompts, Iterable):
+        raise ChangeoverError(
+            f"generate takes a list of prompts, not a {type(prompts).__name__}. For one, write [prompt]."
+        )
+    plain: list[str | list[int]] = []
+    for index, prompt in enumerate(prompts):
+        if index == MAX_PROMPTS:
+            raise ChangeoverError(f"A call takes at most {MAX_PROMPTS:,} prompts. Split them up.")
+        try:
+            if isinstance(prompt, str):
+                plain.append(prompt.encode().decode())
+            else:
+                tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+                plain.append([operator.index(token) for token in tokens])
+        except (TypeError, UnicodeError) as error:
+            raise ChangeoverError(
+                f"Prompt {index} is neither valid text nor a list of token ids ({error}). "
+                "Turn chat messages into either with the tokenizer's apply_chat_template."
+            ) from None
+    return plain

@@ -1,0 +1,118 @@
+"""One rank of a LocalEngine: `python -m` runs this, and it answers requests one at a time."""
+
+import traceback
+from typing import TYPE_CHECKING
+
+from changeover.errors import ChangeoverError, describe
+from changeover.integrations.local.channel import Channel, Crash, Seat, meet_parent
+from changeover.integrations.local.messages import (
+    LOAD_SECONDS,
+    Answer,
+    Attach,
+    Completion,
+    Detach,
+    Generate,
+    Load,
+    Progress,
+    Receive,
+    Request,
+)
+
+if TYPE_CHECKING:
+    from changeover.sync.receiver import Receiver
+
+
+class Worker:
+    def __init__(self, channel: Channel, seat: Seat, load: Load) -> None:
+        # These take seconds, and come after `meet_parent` so that an orphan does not sit through them.
+        import transformers
+
+        from changeover.integrations.local.group import join_group, take_device
+        from changeover.integrations.local.loading import load_shard
+        from changeover.integrations.local.sampling import Sampler
+
+        transformers.logging.disable_progress_bar()
+        devices = take_device(seat, load.device)
+        if seat.size > 1:
+            join_group(seat, devices, max(load.timeout, LOAD_SECONDS))
+        self._seat = seat
+        self._model = load_shard(load, devices, seat.rank)
+        self._sampler = Sampler(self._model, load, devices[seat.rank], lambda: channel.send(Progress()))
+        self._receiver: Receiver | None = None
+        # Kept here because the weights outlive each link's Receiver.
+        self._version = 0
+        self._broken = False
+
+    def answer(self, request: Request) -> Answer:
+        completions: list[Completion] = []
+        try:
+            match request:
+                case Generate():
+                    completions = self._sampler.generate(request, self._version)
+                case Attach():
+                    self._attach(request)
+                case Receive():
+                    self._receive()
+                case Detach():
+                    self._detach()
+        except Exception as error:
+            # Only a ChangeoverError is known to reach all ranks at the same point. After any other, this
+            # rank's peers may be waiting in a collective that it will never join.
+            if self._seat.size > 1 and not isinstance(error, ChangeoverError):
+                raise
+            return Answer(version=self._version, broken=self._broken, error=_explain(error))
+        first = self._seat.rank == 0
+        return Answer(version=self._version, broken=self._broken, completions=completions if first else [])
+
+    def _attach(self, request: Attach) -> None:
+        from changeover.sync.receiver import Receiver
+
+        self._detach()
+        self._receiver = Receiver(
+            self._model,
+            request.address,
+            timeout=request.timeout,
+            replica=request.replica,
+            replica_size=self._seat.size,
+        )
+
+    def _receive(self) -> None:
+        if self._receiver is None:
+            raise ChangeoverError("The engine has no link. Call changeover.connect first.")
+        try:
+            self._version = self._receiver.receive().version
+        except BaseException:
+            self._broken |= self._receiver.broken
+            raise
+        self._broken = False
+
+    def _detach(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:
+            receiver.close()
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ChangeoverError):
+        return str(error)
+    if "out of memory" in str(error):
+        return f"{describe(error)} Lower max_batch or max_new_tokens, or raise tp."
+    traceback.print_exception(error)
+    return f"{describe(error)} (its traceback is on standard error)"
+
+
+def main() -> None:
+    channel, seat = meet_parent(Request)
+    try:
+        request = channel.receive()
+        worker = Worker(channel, seat, request)
+        while request is not None:
+            channel.send(worker.answer(request))
+            request = channel.receive()
+    except Exception as error:
+        channel.send(Crash(_explain(error)))
+        channel.receive()
+
+
+if __name__ == "__main__":
+    main()
