@@ -1,0 +1,3 @@
+from changeover.cli.main import main
+
+main()

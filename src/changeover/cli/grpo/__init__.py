@@ -1,0 +1,1 @@
+"""`changeover grpo`: a small, real GRPO run on the public interface."""

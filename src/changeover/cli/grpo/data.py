@@ -1,0 +1,125 @@
+"""Examples to train on: from JSON Lines, from verl's parquet, or generated."""
+
+import codecs
+import io
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from changeover.cli.grpo.job import Example, Message
+from changeover.errors import ChangeoverError, describe, some
+
+MAX_LINE_CHARACTERS = 1 << 24
+MAX_EXAMPLES = 5_000_000
+_PROMPT_FIELDS = ("prompt", "question", "problem", "messages")
+_ANSWER_FIELDS = ("answer", "ground_truth")
+
+
+def sums() -> list[Example]:
+    """One-digit additions. A small chat model knows most of them, but rarely says so in a few tokens."""
+    return [
+        Example(
+            [Message("system", "Be brief."), Message("user", f"{a} + {b} =")], a + b, f"the sum {a} + {b}"
+        )
+        for a in range(1, 10)
+        for b in range(1, 10)
+    ]
+
+
+def schedule(examples: list[Example], needed: int, seed: int) -> list[Example]:
+    """A shuffled selection of `needed` examples, or of all if there are fewer."""
+    return random.Random(seed).sample(examples, min(needed, len(examples)))
+
+
+def read_examples(path: Path) -> list[Example]:
+    examples: list[Example] = []
+    try:
+        with path.open("rb") as file:
+            is_parquet = file.peek(4)[:4] == b"PAR1" or path.suffix.lower() == ".parquet"
+            for where, row in _parquet_rows(file, path) if is_parquet else _json_rows(file, path):
+                if len(examples) == MAX_EXAMPLES:
+                    raise ChangeoverError(
+                        f"{path} has more than {MAX_EXAMPLES:,} examples. Use a part of it."
+                    )
+                examples.append(_example(row, where))
+    except OSError as error:
+        raise ChangeoverError(
+            f"Can't read --data {path}: {error.strerror or error}. Check the path."
+        ) from None
+    if not examples:
+        raise ChangeoverError(f"{path} holds no examples. Give it one JSON object on each line.")
+    return examples
+
+
+def _json_rows(file: io.BufferedReader, path: Path) -> Iterator[tuple[str, Any]]:
+    # PowerShell's `>` writes UTF-16. Bytes that don't decode are kept, so that the error can name a line.
+    utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    text = io.TextIOWrapper(file, *(("utf-16", "replace") if utf16 else ("utf-8", "surrogateescape")))
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
+        where = f"{path}, line {number}"
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise ChangeoverError(
+                f"{where} is over {MAX_LINE_CHARACTERS:,} characters. Put one example a line."
+            )
+        # Files joined with `cat` have byte-order marks in the middle.
+        line = line.lstrip("\ufeff").strip()
+        if not line:
+            continue
+        try:
+            yield where, msgspec.json.decode(line.encode())
+        except UnicodeError:
+            raise ChangeoverError(f"{where} is not UTF-8 text. Save the file as UTF-8.") from None
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ChangeoverError(f"{where}: {error}. Each line must be one whole JSON object.") from None
+
+
+def _parquet_rows(file: io.BufferedReader, path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise ChangeoverError(
+            f"Reading {path} needs pyarrow. Run `pip install pyarrow` (changeover's `parquet` extra), "
+            "or convert the file to JSON Lines."
+        ) from None
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            yield f"{path}, row {number}", row
+    except pyarrow.ArrowException as error:
+        raise ChangeoverError(
+            f"{path} is not a whole parquet file ({describe(error)}). Export it again."
+        ) from None
+
+
+def _example(row: Any, where: str) -> Example:
+    if not isinstance(row, dict):
+        raise ChangeoverError(
+            f"{where} is a {type(row).__name__}. Each line must be one JSON object, such as "
+            '{"question": "2 + 2?", "answer": "4"}.'
+        )
+    fields = {name.strip().lower(): value for name, value in row.items() if value is not None}
+    name = next((name for name in _PROMPT_FIELDS if name in fields), None)
+    if name is None:
+        raise ChangeoverError(
+            f"{where} has no prompt, only the fields {some([repr(name) for name in fields]) or '(none)'}. "
+            f"Name it one of: {', '.join(_PROMPT_FIELDS)}."
+        )
+    try:
+        prompt: str | list[Message] = msgspec.convert(fields[name], str | list[Message])
+    except msgspec.ValidationError as error:
+        raise ChangeoverError(
+            f"{where}: {name!r} must be text, or a list of messages with a role and a content ({error})."
+        ) from None
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ChangeoverError(f"{where}: {name!r} is empty. Fill it in, or remove the example.")
+    if not isinstance(prompt, str) and prompt[-1].role == "assistant":
+        raise ChangeoverError(
+            f"{where}: {name!r} ends with the assistant's reply. Remove it from the prompt."
+        )
+    verl = fields.get("reward_model")
+    answers = [verl.get("ground_truth") if isinstance(verl, dict) else None, *map(fields.get, _ANSWER_FIELDS)]
+    return Example(prompt, next((answer for answer in answers if answer is not None), None), where)

@@ -1,0 +1,61 @@
+"""What the command tells the trainer ranks, and what they report back."""
+
+from typing import Any
+
+import msgspec
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str
+
+
+class Example(msgspec.Struct):
+    prompt: str | list[Message]
+    answer: Any
+    where: str
+    """Its file and line, for errors."""
+
+
+class Job(msgspec.Struct, kw_only=True):
+    model: str
+    trust_remote_code: bool
+    examples: list[Example]
+    """In the order of use. They repeat when the steps need more."""
+    reward: str | None
+    steps: int
+    prompts: int
+    group_size: int
+    max_new_tokens: int
+    temperature: float
+    lr: float
+    micro_batch: int
+    seed: int
+    tp: int
+    timeout: float
+    save: str | None
+
+
+class Status(msgspec.Struct, tag=True):
+    """A phase has begun."""
+
+    text: str
+
+
+class Step(msgspec.Struct, tag=True, kw_only=True):
+    """One step's results. docs/grpo.md describes the fields."""
+
+    step: int
+    version: int
+    reward: float
+    logprob_gap: float
+    grad_norm: float
+    tokens: int
+    sync_seconds: float
+    generate_seconds: float
+    reward_seconds: float
+    train_seconds: float
+    sync_bytes: int
+    sync_gb_per_second: float
+    routes: dict[str, int]
+    device: str

@@ -1,0 +1,159 @@
+"""The GRPO loop, as each trainer rank runs it. Rank 0 also holds the engine and scores what it writes."""
+
+import contextlib
+import statistics
+import time
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+import transformers
+
+import changeover
+from changeover.cli.grpo.job import Example, Job, Status, Step
+from changeover.cli.grpo.policy import Policy, Sample, advantages, compute_dtype
+from changeover.cli.grpo.rewards import load_reward, score
+from changeover.cli.ranks import Rank
+from changeover.errors import ChangeoverError, describe
+from changeover.integrations.local import Completion
+from changeover.integrations.local.loading import context_length, load_config, load_tokenizer
+
+
+class Task:
+    """The prompts and their rewards. Everything that can be wrong with them is found before a model loads."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._reward = load_reward(job.reward)
+        self._context = context_length(load_config(job.model, job.trust_remote_code))
+        try:
+            self.tokenizer = load_tokenizer(job.model, job.trust_remote_code)
+        except ChangeoverError as error:
+            raise ChangeoverError(f"{error}. Save one beside the model.") from error
+        self._prompts = [self._encode(example) for example in job.examples]
+
+    def _encode(self, example: Example) -> list[int]:
+        prompt: Any = msgspec.to_builtins(example.prompt)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.tokenizer.chat_template:
+            try:
+                text = self.tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, tokenize=False
+                )
+            except Exception as error:
+                raise ChangeoverError(
+                    f"{example.where}: the model's chat template refuses these messages ({describe(error)})."
+                ) from error
+            tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
+        else:
+            tokens = self.tokenizer.encode("\n".join(message["content"] for message in messages))
+        if self._context is not None and len(tokens) + self._job.max_new_tokens > self._context:
+            raise ChangeoverError(
+                f"{example.where}: {len(tokens)} prompt tokens and {self._job.max_new_tokens} new ones pass "
+                f"the model's limit of {self._context}. Shorten the prompt or lower --max-new-tokens."
+            )
+        return tokens
+
+    def _indices(self, step: int) -> list[int]:
+        chosen = range((step - 1) * self._job.prompts, step * self._job.prompts)
+        return [index % len(self._prompts) for index in chosen for _ in range(self._job.group_size)]
+
+    def prompts(self, step: int) -> list[list[int]]:
+        return [self._prompts[index] for index in self._indices(step)]
+
+    def rewards(self, step: int, completions: list[Completion]) -> list[float]:
+        pairs = zip(completions, self._indices(step), strict=True)
+        return [score(self._reward, one.text or "", self._job.examples[index]) for one, index in pairs]
+
+
+def train(rank: Rank, job: Job) -> None:
+    def announce(text: str) -> None:
+        if rank.index == 0:
+            rank.report(Status(text))
+
+    transformers.logging.disable_progress_bar()
+    with contextlib.ExitStack() as stack:
+        task = engine = None
+        if rank.index == 0:
+            announce("Reading the tokenizer and the prompts")
+            task = Task(job)
+        dist.all_reduce(
+            torch.zeros(1)
+        )  # Other ranks would meet a bad --model first, and explain it less well.
+        if rank.index == 0:
+            announce("Loading the engine")
+            engine = changeover.LocalEngine(
+                job.model,
+                tp=job.tp,
+                device=rank.device.type,
+                dtype=compute_dtype(rank.device),
+                trust_remote_code=job.trust_remote_code,
+                timeout=job.timeout,
+            )
+            stack.enter_context(engine)
+        announce("Loading the trainer")
+        policy = Policy(job, rank.device)
+        link = stack.enter_context(changeover.connect(policy.model, engine, timeout=job.timeout))
+
+        for step in range(1, job.steps + 1):
+            completions: list[Completion] = []
+            announce(f"Step {step} of {job.steps}: syncing")
+            with link.rollout() as report:
+                synced = time.perf_counter()
+                announce(f"Step {step} of {job.steps}: generating")
+                if task and engine:
+                    completions = engine.generate(
+                        task.prompts(step),
+                        max_new_tokens=job.max_new_tokens,
+                        temperature=job.temperature,
+                        seed=job.seed << 32 | step,
+                    )
+            generated = time.perf_counter()
+            rewards = task.rewards(step, completions) if task else []
+            scored = time.perf_counter()
+            announce(f"Step {step} of {job.steps}: training")
+            update = policy.update(_share(completions, rewards, job.group_size))
+            if task:
+                result = Step(
+                    step=step,
+                    version=completions[0].version,
+                    reward=statistics.fmean(rewards),
+                    logprob_gap=update.logprob_gap,
+                    grad_norm=update.grad_norm,
+                    tokens=sum(len(one.tokens) for one in completions),
+                    sync_seconds=report.seconds,
+                    generate_seconds=generated - synced,
+                    reward_seconds=scored - generated,
+                    train_seconds=time.perf_counter() - scored,
+                    sync_bytes=report.bytes,
+                    sync_gb_per_second=report.bytes / report.seconds / 1e9,
+                    routes=report.routes,
+                    device=rank.device.type,
+                )
+                rank.report(result)
+
+    if job.save is not None:
+        announce("Saving")
+        try:
+            policy.save(job.save)
+            if task:
+                task.tokenizer.save_pretrained(job.save)
+        except Exception as error:
+            raise ChangeoverError(
+                f"Can't save to {job.save}: {describe(error)}. Check its free space."
+            ) from error
+
+
+def _share(completions: list[Completion], rewards: list[float], group_size: int) -> list[Sample]:
+    """Rank 0's scored completions, on every rank."""
+    payload = bytearray()
+    if dist.get_rank() == 0:
+        pairs = zip(completions, advantages(rewards, group_size), strict=True)
+        samples = [Sample(one.prompt, one.tokens, one.logprobs, advantage) for one, advantage in pairs]
+        payload += msgspec.msgpack.encode(samples)
+    size = torch.tensor([len(payload)])
+    dist.broadcast(size, src=0)
+    payload = payload or bytearray(int(size))
+    dist.broadcast(torch.frombuffer(payload, dtype=torch.uint8), src=0)
+    return msgspec.msgpack.decode(payload, type=list[Sample])
