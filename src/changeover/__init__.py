@@ -1,1 +1,34 @@
 """Move a sharded trainer's weights into a sharded inference engine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import ChangeoverError
+
+if TYPE_CHECKING:
+    from .integrations.local import LocalEngine
+    from .sync.link import connect
+    from .sync.receiver import Receiver
+    from .sync.report import Report
+    from .sync.sender import Sender
+
+__all__ = ["ChangeoverError", "LocalEngine", "Receiver", "Report", "Sender", "connect"]
+
+# Loaded on first use, so that `changeover --help` doesn't wait for torch.
+_HOMES = {
+    "LocalEngine": "integrations.local",
+    "Receiver": "sync.receiver",
+    "Report": "sync.report",
+    "Sender": "sync.sender",
+    "connect": "sync.link",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,62 @@
+"""A list of copies, made ready once and run at every step."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from ..errors import ChangeoverError
+from ..layout.boxes import extent
+from ..layout.records import itemsize
+from ..plan.copies import MAX_ELEMENTS, Copy
+from .views import ViewProgram
+
+Tick = Callable[[], None]
+
+
+class Program(Protocol):
+    """Works on raw addresses and keeps no memory alive: the caller vouches for them at each run."""
+
+    def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Say where each buffer is. Cheap if none has moved."""
+
+    def run(self, batch: int, tick: Tick) -> None:
+        """Start one batch. On a GPU it goes to the current stream, and this doesn't wait for it."""
+
+    def checksums(self) -> np.ndarray:
+        """One uint64 for each copy of the last run."""
+
+
+def copier(device: torch.device, batches: Sequence[Sequence[Copy]]) -> Program:
+    return _program(device, batches, store=True)
+
+
+def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool) -> Program:
+    """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets."""
+    return _program(device, [copies], store=False, read_back=read_back)
+
+
+def _program(
+    device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, read_back: bool = False
+) -> Program:
+    if device.type == "cpu":
+        return ViewProgram(device, batches, store, read_back)
+    from .table import TableProgram
+
+    return TableProgram(device, batches, store, read_back)
+
+
+def check_bounds(copies: Sequence[Copy], side: str, sizes: Sequence[int]) -> None:
+    """Refuse a copy whose "source" or "target" leaves its buffer. Copies may come from another process."""
+    for copy in copies:
+        view, size = getattr(copy, side), (copy.rows, copy.columns)
+        sane = min(size) > 0 and copy.rows * copy.columns <= MAX_ELEMENTS and len(view.strides) == 2
+        if sane and min(view.offset, view.buffer, *view.strides) >= 0 and view.buffer < len(sizes):
+            end = (view.offset + extent(size, view.strides)) * itemsize(view.dtype)
+            if end <= sizes[view.buffer]:
+                continue
+        raise ChangeoverError(
+            f"a copy of {', '.join(copy.tensors[:3])} reaches outside its {side}'s memory; "
+            "check that both sides run the same release of changeover"
+        )

@@ -1,0 +1,74 @@
+"""Run copies with torch's own kernels: everything on the host, and rare dtypes on a GPU."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from ..layout.boxes import extent
+from ..layout.records import View, dtype_named, itemsize, storage_at
+from ..plan.copies import Copy
+from .checksum import checksum
+
+_BYTES_PER_CALL = 256 << 20
+
+
+class ViewProgram:
+    def __init__(
+        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, read_back: bool
+    ) -> None:
+        self._device, self._batches, self._store, self._read_back = device, batches, store, read_back
+        self._bound: tuple[np.ndarray, np.ndarray] | None = None
+        self._calls: list[list[tuple[list[torch.Tensor], list[torch.Tensor]]]] = []
+        self._matrices: list[torch.Tensor] = []
+        self._sums = np.zeros(0, dtype=np.uint64)
+
+    def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        if self._bound and all(map(np.array_equal, self._bound, (sources, targets))):
+            return
+        self._bound = sources.copy(), targets.copy()
+        if not self._store:
+            copies = self._batches[0]
+            reads = [(c.target, targets) if self._read_back else (c.source, sources) for c in copies]
+            self._matrices = [self._view(copy, *read) for copy, read in zip(copies, reads, strict=True)]
+            return
+        self._calls = []
+        for batch in self._batches:
+            calls: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
+            room = 0
+            for copy in batch:
+                if room <= 0:
+                    calls.append(([], []))
+                    room = _BYTES_PER_CALL
+                calls[-1][0].append(self._view(copy, copy.target, targets))
+                calls[-1][1].append(self._view(copy, copy.source, sources))
+                room -= copy.nbytes
+            self._calls.append(calls)
+
+    def run(self, batch: int, tick: Callable[[], None]) -> None:
+        if self._store:
+            for targets, sources in self._calls[batch]:
+                tick()
+                if self._device.type == "cpu":
+                    torch._foreach_copy_(targets, sources)
+                else:  # the GPU's foreach kernels know fewer dtypes than copy_
+                    for target, source in zip(targets, sources, strict=True):
+                        target.copy_(source)
+            return
+        sums = []
+        for copy, matrix in zip(self._batches[0], self._matrices, strict=True):
+            tick()
+            was_cast = copy.source.dtype != copy.target.dtype
+            sums.append(checksum(matrix, dtype_named(copy.target.dtype), was_cast=was_cast))
+        self._sums = np.array(sums, dtype=np.uint64)
+
+    def checksums(self) -> np.ndarray:
+        return self._sums
+
+    def _view(self, copy: Copy, view: View, addresses: np.ndarray) -> torch.Tensor:
+        size, unit = (copy.rows, copy.columns), itemsize(view.dtype)
+        address = int(addresses[view.buffer]) + view.offset * unit
+        storage = storage_at(address, extent(size, view.strides) * unit, self._device)
+        with torch.inference_mode(False):
+            empty = torch.empty(0, dtype=dtype_named(view.dtype), device=self._device)
+            return empty.set_(storage, 0, size, view.strides)

@@ -1,0 +1,149 @@
+"""The check at first contact: the real loader and the replay of its trace must give the same bytes."""
+
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from .boxes import counts
+from .recipe import Assign, Recipe, run_epilogue, run_fills
+from .records import Layout, Piece, Spec, dtype_named, tensor_on
+from .rehearsal import Rehearsal
+from .sandbox import Engine, same_bytes
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+
+
+@dataclass
+class Group:
+    """Tensors and buffers that depend on each other and on nothing else, such as all that a fused
+    parameter needs, with their share of a recipe."""
+
+    recipe: Recipe = field(default_factory=lambda: Recipe(Layout({}, [])))
+    buffers: set[int] = field(default_factory=set)
+
+    def pattern(self) -> Hashable:
+        """Equal for groups that differ only in the numbers in their names, as layers do."""
+        recipe = self.recipe
+        copies = [
+            (_unnumbered(p.tensor), recipe.layout.tensors[p.tensor], p.box, p.view.dtype, p.view.strides)
+            for p in recipe.layout.pieces
+        ]
+        fills = [(region.size, repr(value)) for region, value in recipe.fills]
+        return tuple(copies), tuple(fills), tuple(str(step.op) for step in recipe.epilogue if step.writes)
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
+
+
+def groups_of(recipe: Recipe) -> list[Group]:
+    parents: dict[Hashable, Hashable] = {}
+
+    def find(item: Hashable) -> Hashable:
+        while (parent := parents.setdefault(item, item)) != item:
+            parents[item] = item = parents.setdefault(parent, parent)
+        return item
+
+    def join(first: Hashable, *others: Hashable) -> None:
+        for other in others:
+            parents[find(other)] = find(first)
+
+    for piece in recipe.layout.pieces:
+        join(piece.view.buffer, piece.tensor)
+    for step in recipe.epilogue:
+        join(*step.reads, *step.results)
+
+    groups: dict[Hashable, Group] = defaultdict(Group)
+    for piece in recipe.layout.pieces:
+        layout = groups[find(piece.tensor)].recipe.layout
+        layout.pieces.append(piece)
+        layout.tensors[piece.tensor] = recipe.layout.tensors[piece.tensor]
+    for region, value in recipe.fills:
+        groups[find(region.view.buffer)].recipe.fills.append((region, value))
+    for step in recipe.epilogue:
+        groups[find(next(iter((*step.reads, *step.results))))].recipe.epilogue.append(step)
+    for group in groups.values():
+        group.buffers = group.recipe.buffers() | {region.view.buffer for region, _ in group.recipe.fills}
+    return list(groups.values())
+
+
+class Samples:
+    """Synthetic checkpoint tensors. A name always gives the same values, and so do its tied aliases."""
+
+    def __init__(self, tensors: Mapping[str, Spec], aliases: Mapping[str, str], device: torch.device) -> None:
+        self.tensors, self._aliases, self._device = tensors, aliases, device
+        self._order = {name: position for position, name in enumerate(tensors)}
+
+    def real(self, names: Iterable[str]) -> Weights:
+        for name in sorted(names, key=self._order.__getitem__):
+            yield name, self._values(name)
+
+    def among_blanks(self, names: Iterable[str]) -> Weights:
+        """Every tensor, for a loader that insists on them all. The others are never-touched host memory."""
+        chosen = set(names)
+        for name, spec in self.tensors.items():
+            blank = name not in chosen
+            yield (
+                name,
+                torch.empty(spec.shape, dtype=dtype_named(spec.dtype)) if blank else self._values(name),
+            )
+
+    def _values(self, name: str) -> torch.Tensor:
+        spec, seed = self.tensors[name], zlib.crc32(self._aliases.get(name, name).encode())
+        dtype = dtype_named(spec.dtype)
+        with torch._C._DisableTorchDispatch():
+            generator = torch.Generator(self._device).manual_seed(seed)
+            drawn = dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.float32
+            values = torch.empty(spec.shape, dtype=drawn, device=self._device)
+            if dtype.is_floating_point or dtype.is_complex:
+                return values.uniform_(-1, 1, generator=generator).to(dtype)
+            return values.random_(0, 2 if dtype == torch.bool else 100, generator=generator).to(dtype)
+
+
+def agrees(engine: Engine, group: Group, samples: Samples, fallback: list[str]) -> bool:
+    """Whether a sync would leave this group's buffers as one call of the real loader does.
+
+    `fallback` is what a sync gives to the real loader afterwards, if that can affect the group.
+    """
+    for offer in (samples.real, samples.among_blanks):
+        try:
+            return _compare(engine, group, offer, samples, fallback)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            continue
+    return False
+
+
+def _compare(
+    engine: Engine,
+    group: Group,
+    offer: Callable[[Iterable[str]], Weights],
+    samples: Samples,
+    fallback: list[str],
+) -> bool:
+    real, replayed = Rehearsal(engine, group.buffers), Rehearsal(engine, group.buffers)
+    recipe, scratch = group.recipe, replayed.scratch.__getitem__
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    for piece in recipe.layout.pieces:
+        pieces[piece.tensor].append(piece)
+
+    def to_both() -> Weights:
+        """Replay each tensor's copies as it goes by, so that one tensor is in memory at a time."""
+        for name, tensor in offer([*pieces, *fallback]):
+            with torch._C._DisableTorchDispatch():
+                for piece in pieces.get(name, ()):
+                    part = tensor[tuple(slice(a, a + (n - 1) * s + 1, s) for a, n, s in piece.box)]
+                    tensor_on(scratch(piece.view.buffer), counts(piece.box), piece.view).copy_(part)
+            yield name, tensor
+
+    run_fills(recipe.fills, scratch)
+    real.load(to_both())
+    run_epilogue([s for s in recipe.epilogue if not isinstance(s.op, Assign)], scratch, engine.tick)
+    if fallback:
+        replayed.load(samples.real(fallback))
+    return all(same_bytes(real.scratch[buffer], scratch(buffer)) for buffer in group.buffers)

@@ -1,0 +1,87 @@
+"""Run the real loader on real values, with scratch memory standing in for the engine's."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map
+
+from .inventory import local_of
+from .records import Region, region_of
+from .sandbox import Engine, Sandbox
+from .symbolic import SHAPE_ONLY, as_if_run, aten, is_view, tensors_in, written_by
+
+_OVERWRITES = ("copy_", "fill_", "zero_", "index_put_", "index_copy_", "_index_put_impl_")
+
+
+class Rehearsal(Sandbox):
+    """Writes to the buffers in `kept` go to scratch copies. Other writes are only noted."""
+
+    def __init__(self, engine: Engine, kept: Iterable[int] = ()) -> None:
+        super().__init__(engine)
+        self.kept = frozenset(kept)
+        self.scratch = {buffer: self.storages[buffer].clone() for buffer in self.kept}
+        self.overwritten: list[Region] = []
+        self.touched: set[int] = set()
+        """The buffers that the loader read or wrote."""
+        self.taken: set[str] = set()
+        """The tensors whose values the loader read."""
+        self._names: dict[int, str] = {}
+
+    def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        def noted() -> Iterable[tuple[str, torch.Tensor]]:
+            for name, tensor in weights:
+                self._names[tensor.untyped_storage()._cdata] = name
+                # Holding the storage's identity, and not its memory, keeps it from being reused.
+                held.append(StorageWeakRef(tensor.untyped_storage()))
+                yield name, tensor
+
+        held: list[object] = []
+        self._names.clear()
+        self.run(noted())
+        for buffer in self.altered() - self.kept:  # written from outside torch
+            self.overwritten += [
+                e.local for e in self.engine.inventory.entries if e.local.view.buffer == buffer
+            ]
+
+    def operate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if is_view(op) or op in SHAPE_ONLY:
+            return op(*args, **kwargs)
+        self._note(tensors_in([*args, *kwargs.values()]))
+        written = written_by(op, args, kwargs)
+        live = [(t, buffer) for t in written if (buffer := self.buffer_of(t)) is not None]
+        if not live:
+            return op(*tree_map(self._stand_in, args), **tree_map(self._stand_in, kwargs))
+        if op.__name__.partition(".")[0] in _OVERWRITES or "out" in kwargs or op is aten.set_.source_Tensor:
+            self.overwritten += [region_of(tensor, buffer) for tensor, buffer in live]
+        if all(buffer in self.scratch for _, buffer in live):
+            op(*tree_map(self._stand_in, args), **tree_map(self._stand_in, kwargs))
+        elif op is aten.copy_.default:
+            args[1].expand(args[0].shape)  # the error that the real copy would raise
+        return as_if_run(op, written)
+
+    def escape(self, tensor: torch.Tensor, *, reads: bool) -> torch.Tensor:
+        self._note([tensor])
+        return self.redirect(tensor)
+
+    def reshape(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        self._note([old, new])
+        buffer = self.buffer_of(old)
+        if buffer is not None:
+            self.overwritten.append(region_of(old, buffer))
+
+    def introduce(self, container: Any, key: Any, new: torch.Tensor) -> None:
+        self._note([local_of(new)])
+
+    def _stand_in(self, value: Any) -> Any:
+        kept = isinstance(value, torch.Tensor) and self.buffer_of(value) in self.scratch
+        return self.redirect(value) if kept else value
+
+    def _note(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if (buffer := self.buffer_of(tensor)) is not None:
+                self.touched.add(buffer)
+            elif (name := self._names.get(tensor.untyped_storage()._cdata)) is not None:
+                self.taken.add(name)

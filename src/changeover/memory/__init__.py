@@ -1,0 +1,1 @@
+"""Memory that another process can map: CUDA IPC segments and memfd blocks."""

@@ -1,0 +1,161 @@
+"""The CUDA driver calls that torch doesn't offer. Each runs in the context of a GPU that is ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..errors import ChangeoverError
+
+
+class DriverError(ChangeoverError):
+    """A driver call failed."""
+
+
+@cache
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise ChangeoverError("tensors on a GPU need cuda-bindings; pip install cuda-bindings") from error
+    return driver
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(_driver(), name)(*args)
+    if status:
+        raise DriverError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def uuid(index: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+
+
+@cache
+def _context(index: int) -> Any:
+    torch.cuda.init()
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
+
+
+@contextmanager
+def current(device: torch.device) -> Iterator[None]:
+    """Make a GPU current on this thread. A thread with no context would open one on GPU 0."""
+    _call("cuCtxPushCurrent", _context(device.index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+def allocate(device: torch.device, nbytes: int) -> int:
+    """Memory that can always be shared, whichever allocator torch is set to use."""
+    with current(device):
+        try:
+            return int(_call("cuMemAlloc", nbytes))
+        except DriverError:
+            torch.cuda.empty_cache()
+        try:
+            return int(_call("cuMemAlloc", nbytes))
+        except DriverError as error:
+            raise ChangeoverError(
+                f"no room for {nbytes >> 20} MiB of staging on {uuid(device.index)} ({error}); "
+                "free some memory, or lower Sender(staging_bytes=...)"
+            ) from error
+
+
+def free(device: torch.device, address: int) -> None:
+    with current(device):
+        _call("cuMemFree", address)
+
+
+def allocation_at(address: int) -> tuple[int, int]:
+    """The start and size of the allocation around an address. Needs a current context."""
+    start, nbytes = _call("cuMemGetAddressRange", address)
+    return int(start), nbytes
+
+
+def allocation_id(address: int) -> int | None:
+    """A number that no other allocation of this process ever gets, even at the same address."""
+    driver = _driver()
+    status, number = driver.cuPointerGetAttribute(
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, address
+    )
+    return None if status else int(number)
+
+
+def frees_so_far(device: torch.device) -> int:
+    """How often torch's allocator has given memory back to the driver."""
+    return int(torch.cuda.memory_stats_as_nested_dict(device).get("num_device_free", 0))
+
+
+def export_handle(start: int) -> bytes:
+    """The IPC handle of an allocation. Needs a current context. Fails for virtual and pooled memory."""
+    return bytes(_call("cuIpcGetMemHandle", start).reserved)
+
+
+def open_handle(device: torch.device, raw: bytes) -> int:
+    """Map another process's memory into our own GPU's context, whichever GPU it is on."""
+    driver = _driver()
+    handle = driver.CUipcMemHandle()
+    handle.reserved = raw
+    with current(device):
+        return int(
+            _call("cuIpcOpenMemHandle", handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        )
+
+
+def close_handle(device: torch.device, address: int) -> None:
+    with current(device):
+        _call("cuIpcCloseMemHandle", address)
+
+
+def pin(device: torch.device, address: int, nbytes: int) -> int:
+    """Pin host memory, and return the address at which the GPU's kernels see it."""
+    driver = _driver()
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    with current(device):
+        try:
+            _call("cuMemHostRegister", address, nbytes, flags)
+        except DriverError as error:
+            raise ChangeoverError(
+                f"can't pin {nbytes >> 20} MiB of host memory ({error}); lower Sender(staging_bytes=...)"
+            ) from error
+        return int(_call("cuMemHostGetDevicePointer", address, 0))
+
+
+def unpin(device: torch.device, address: int) -> None:
+    with current(device):
+        _call("cuMemHostUnregister", address)
+
+
+class Fence:
+    """Marks work on a GPU, and is polled, because the driver's own waits have no deadline."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._query = device, _driver().cuEventQuery
+        with current(device):
+            self._event = _call("cuEventCreate", _driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def after_stream(self) -> None:
+        """Mark what has been queued on torch's current stream."""
+        _call("cuEventRecord", self._event, torch.cuda.current_stream(self._device).cuda_stream)
+
+    def after_everything(self) -> None:
+        """Mark what this process has queued on any stream."""
+        try:
+            _call("cuCtxRecordEvent", _context(self._device.index), self._event)
+        except (RuntimeError, AttributeError):  # before CUDA 12.5
+            torch.cuda.synchronize(self._device)
+
+    def passed(self) -> bool:
+        (status,) = self._query(self._event)
+        if status and status != _driver().CUresult.CUDA_ERROR_NOT_READY:
+            raise DriverError(f"{uuid(self._device.index)} reports {status.name}; restart this process")
+        return not status
+
+    def close(self) -> None:
+        _driver().cuEventDestroy(self._event)

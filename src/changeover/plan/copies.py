@@ -1,0 +1,94 @@
+"""The copy: a matrix of elements that goes from one strided view to another."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from ..layout.boxes import Shape, merge_dims
+from ..layout.records import Record, View, itemsize
+
+MAX_ELEMENTS = 1 << 28
+"""A copy's indices stay well within 32 bits, and one copy never holds up a sign of progress for long."""
+
+
+class Copy(Record, frozen=True):
+    """Both views have a row stride and a column stride. The values are cast to the target's dtype."""
+
+    tensors: tuple[str, ...]
+    """The checkpoint tensors that it carries parts of."""
+    rows: int
+    columns: int
+    source: View
+    target: View
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.columns * itemsize(self.target.dtype)
+
+    def block(self, row: int, rows: int, column: int, columns: int) -> "Copy":
+        source, target = (
+            View(v.buffer, v.dtype, v.offset + row * v.strides[0] + column * v.strides[1], v.strides)
+            for v in (self.source, self.target)
+        )
+        return Copy(self.tensors, rows, columns, source, target)
+
+    def between(self, start: int, stop: int) -> Iterator["Copy"]:
+        """Its elements from `start` to `stop`, in row-major order, as at most three copies."""
+        while start < stop:
+            row, column = divmod(start, self.columns)
+            rows = 0 if column else (stop - start) // self.columns
+            columns = self.columns if rows else min(self.columns - column, stop - start)
+            yield self.block(row, max(rows, 1), column, columns)
+            start += max(rows, 1) * columns
+
+
+def copies_of(tensor: str, size: Shape, source: View, target: View) -> Iterator[Copy]:
+    """Flatten a copy of any dimension into matrices whose rows run along the target's memory."""
+    dims = merge_dims(sorted(zip(size, target.strides, source.strides, strict=True), key=lambda d: -d[1]))
+    columns = dims.pop() if dims else (1, 1, 1)
+    rows = (1, 0, 0)
+    if dims:
+        # If the columns don't run along the source too, take for rows the dimension that does.
+        along_source = [dim for dim in dims if dim[2] == 1 and columns[2] != 1]
+        rows = along_source[0] if along_source else max(dims)
+        dims.remove(rows)
+    for index in product(*(range(dim[0]) for dim in dims)):
+        to = target.offset + sum(i * dim[1] for i, dim in zip(index, dims, strict=True))
+        at = source.offset + sum(i * dim[2] for i, dim in zip(index, dims, strict=True))
+        copy = Copy(
+            (tensor,),
+            rows[0],
+            columns[0],
+            View(source.buffer, source.dtype, at, (rows[2], columns[2])),
+            View(target.buffer, target.dtype, to, (rows[1], columns[1])),
+        )
+        elements = copy.rows * copy.columns
+        if elements <= MAX_ELEMENTS:
+            yield copy
+        else:
+            for start in range(0, elements, MAX_ELEMENTS):
+                yield from copy.between(start, min(start + MAX_ELEMENTS, elements))
+
+
+def merge(copies: list[Copy]) -> list[Copy]:
+    """Put copies in the target's order, and join those that continue each other in both memories."""
+    merged: list[Copy] = []
+    for copy in sorted(copies, key=lambda c: (c.target.buffer, c.target.offset)):
+        joined = _join(merged[-1], copy) if merged else None
+        if joined is None:
+            merged.append(copy)
+        else:
+            merged[-1] = joined
+    return merged
+
+
+def _join(a: Copy, b: Copy) -> Copy | None:
+    if a.source.buffer != b.source.buffer or a.rows * a.columns + b.rows * b.columns > MAX_ELEMENTS:
+        return None
+    tensors = a.tensors if a.tensors[-1] == b.tensors[0] else a.tensors + b.tensors
+    beside = a.block(0, b.rows, a.columns, b.columns)
+    if a.rows == b.rows and (beside.source, beside.target) == (b.source, b.target):
+        return Copy(tensors, a.rows, a.columns + b.columns, a.source, a.target)
+    below = a.block(a.rows, b.rows, 0, b.columns)
+    if a.rows > 1 and a.columns == b.columns and (below.source, below.target) == (b.source, b.target):
+        return Copy(tensors, a.rows + b.rows, a.columns, a.source, a.target)
+    return None

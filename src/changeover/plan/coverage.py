@@ -1,0 +1,150 @@
+"""The proofs made before any write: every destination is written once, and every source is used."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from math import gcd, prod
+
+from ..errors import ChangeoverError, some
+from ..layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, volume, whole
+from ..layout.records import Piece, Region, itemsize
+from .manifest import Manifest
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def prove_written(
+    saved: Sequence[tuple[str, Region]], pieces: list[Piece], covered: list[Region], frozen: Sequence[str]
+) -> None:
+    """Each element of the `saved` tensors is in one piece, or is `covered` otherwise, or is frozen."""
+    tensors: dict[int, list[tuple[str, Region]]] = defaultdict(list)
+    copies: dict[int, list[tuple[str, Region]]] = defaultdict(list)
+    others: dict[int, list[Region]] = defaultdict(list)
+    for name, region in saved:
+        if 0 not in region.size:
+            tensors[region.view.buffer].append((name, region))
+    for piece in pieces:
+        copies[piece.view.buffer].append((piece.tensor, Region(counts(piece.box), piece.view)))
+    for region in covered:
+        others[region.view.buffer].append(region)
+
+    unwritten = []
+    for buffer in sorted(tensors.keys() | copies.keys()):
+        held = tensors[buffer]
+        frame = _Frame([r for _, r in held], [r for _, r in copies[buffer]] + others[buffer])
+        written = [(box, name) for name, region in copies[buffer] for box in frame.boxes(region)]
+        if clash := _first_overlap(written):
+            target = " and ".join(name for name, _ in held[:2]) or "one buffer"
+            raise ChangeoverError(
+                f"{clash[0]} and {clash[1]} are different tensors on the trainer, but both go to the same "
+                f"memory in the engine ({target}); tie them on both sides or on neither, or list one in "
+                "Sender(ignore=...)"
+            )
+        boxes = [box for box, _ in written] + [box for r in others[buffer] for box in frame.boxes(r)]
+        excused = {region for name, region in held if matches(name, frozen)}
+        needed = [
+            (box, name) for name, region in held if region not in excused for box in frame.boxes(region)
+        ]
+        missing: dict[str, int] = defaultdict(int)
+        for box, name in _without(needed, boxes):
+            missing[name] += volume(box) * frame.unit
+        for name, region in held:
+            if name in missing:
+                total, absent = prod(region.size), missing[name] // itemsize(region.view.dtype)
+                part = f" ({absent} of the {total} elements of shape {list(region.size)})"
+                unwritten.append(name + (part if absent < total else ""))
+    if unwritten:
+        raise ChangeoverError(
+            f"nothing that the trainer sends is loaded into {some(unwritten)}; send what is missing, or "
+            "list it in Receiver(frozen=...) if it never changes"
+        )
+
+
+def prove_used(manifest: Manifest, taken: Iterable[Mapping[str, Sequence[Box]]]) -> None:
+    """Each element that the trainer sends is `taken` by some rank of a replica."""
+    boxes: dict[str, set[Box]] = defaultdict(set)
+    for by_rank in taken:
+        for name, found in by_rank.items():
+            boxes[name].update(found)
+    unused = []
+    for name, spec in manifest.tensors.items():
+        if name not in manifest.aliases and 0 not in spec.shape:
+            total, left = prod(spec.shape), _elements_outside(spec.shape, frozenset(boxes[name]))
+            if left:
+                part = f" ({left} of the {total} elements of shape {list(spec.shape)})"
+                unused.append(name + (part if left < total else ""))
+    if unused:
+        raise ChangeoverError(
+            f"no engine rank takes {some(unused)}; check that both sides have the same configuration and "
+            "that every rank has a Receiver, or list what isn't needed in Sender(ignore=...)"
+        )
+
+
+@lru_cache(maxsize=1024)
+def _elements_outside(shape: Shape, boxes: frozenset[Box]) -> int:
+    return sum(volume(box) for box, _ in _without([(whole(shape), "")], list(boxes)))
+
+
+class _Frame:
+    """Common coordinates for the views of one buffer: its tensor's own if it has just one, else flat."""
+
+    def __init__(self, tensors: list[Region], writes: list[Region]) -> None:
+        regions = [region for region in tensors + writes if 0 not in region.size]
+        self.unit = gcd(*(itemsize(region.view.dtype) for region in regions))
+        spans = [(o, o + extent(size, strides)) for size, o, strides in map(self._in_units, regions)]
+        self._start = min((start for start, _ in spans), default=0)
+        length = max((end for _, end in spans), default=0) - self._start
+        self._shape: Shape = (length,)
+        if len(set(tensors)) == 1:
+            size, _, strides = self._in_units(tensors[0])
+            # Any shape that is long enough is right. This one keeps the boxes few.
+            for stride in sorted({s for n, s in zip(size, strides, strict=True) if n > 1 and s > 1}):
+                inner = prod(self._shape[1:])
+                if stride % inner == 0:
+                    self._shape = (-(-length // stride), stride // inner, *self._shape[1:])
+
+    def _in_units(self, region: Region) -> tuple[Shape, int, tuple[int, ...]]:
+        scale, view = itemsize(region.view.dtype) // self.unit, region.view
+        if scale == 1:
+            return region.size, view.offset, view.strides
+        return (*region.size, scale), view.offset * scale, (*(s * scale for s in view.strides), 1)
+
+    def boxes(self, region: Region) -> list[Box]:
+        size, offset, strides = self._in_units(region)
+        return [box for box, _, _ in locate(self._shape, size, offset - self._start, strides, 0, strides)]
+
+
+def _start(box: Box) -> int:
+    return box[0][0] if box else 0
+
+
+def _end(box: Box) -> int:
+    return box[0][0] + (box[0][1] - 1) * box[0][2] + 1 if box else 1
+
+
+def _first_overlap(boxes: list[tuple[Box, str]]) -> tuple[str, str] | None:
+    """A sweep along the first dimension, so that thousands of boxes don't cost their square."""
+    active: list[tuple[Box, str]] = []
+    for box, name in sorted(boxes):
+        active = [item for item in active if _end(item[0]) > _start(box)]
+        for other, other_name in active:
+            if intersect(box, other) is not None:
+                return other_name, name
+        active.append((box, name))
+    return None
+
+
+def _without(needed: list[tuple[Box, str]], cuts: list[Box]) -> list[tuple[Box, str]]:
+    """The parts of `needed` that no cut covers, by the same sweep."""
+    waiting = sorted(needed, reverse=True)
+    active: list[tuple[Box, str]] = []
+    passed = []
+    for cut in sorted(cuts):
+        while waiting and _start(waiting[-1][0]) < _end(cut):
+            active.append(waiting.pop())
+        passed += [item for item in active if _end(item[0]) <= _start(cut)]
+        active = [(rest, n) for box, n in active if _end(box) > _start(cut) for rest in carve([box], cut)[1]]
+    return passed + active + waiting

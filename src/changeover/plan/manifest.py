@@ -1,0 +1,59 @@
+"""Everything that a trainer sends, gathered from its ranks' layouts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import ChangeoverError
+from ..layout.boxes import Box
+from ..layout.records import Layout, Piece, Spec
+
+MAX_DIMENSIONS = 16
+MAX_ELEMENTS = 1 << 40
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tensors: dict[str, Spec]
+    holders: dict[str, dict[Box, list[tuple[int, Piece]]]]
+    """For each tensor, its distinct boxes and the (rank, piece) of every replica of each."""
+    aliases: dict[str, str]
+    """A tied tensor's further names, and its first."""
+
+    @classmethod
+    def of(cls, layouts: Sequence[Layout]) -> "Manifest":
+        tensors: dict[str, Spec] = {}
+        holders: dict[str, dict[Box, list[tuple[int, Piece]]]] = defaultdict(dict)
+        for rank, layout in enumerate(layouts):
+            for name, spec in layout.tensors.items():
+                known = tensors.setdefault(name, spec)
+                if known is spec:
+                    _check_size(name, spec)
+                elif known != spec:
+                    first = next(r for r, other in enumerate(layouts) if name in other.tensors)
+                    raise ChangeoverError(
+                        f"{name} is {known.dtype} {list(known.shape)} on trainer rank {first} and "
+                        f"{spec.dtype} {list(spec.shape)} on trainer rank {rank}; a plain tensor counts as "
+                        "a whole one, so give shards as DTensors"
+                    )
+            for piece in layout.pieces:
+                holders[piece.tensor].setdefault(piece.box, []).append((rank, piece))
+
+        first_names: dict[object, str] = {}
+        aliases = {}
+        for name, boxes in holders.items():
+            memory = tuple((rank, p.box, p.view) for replicas in boxes.values() for rank, p in replicas)
+            if (first_name := first_names.setdefault((tensors[name], memory), name)) != name:
+                aliases[name] = first_name
+        return cls(tensors, dict(holders), aliases)
+
+
+def _check_size(name: str, spec: Spec) -> None:
+    elements = 1
+    for length in spec.shape[:MAX_DIMENSIONS]:
+        elements *= max(length, 1)
+    if len(spec.shape) > MAX_DIMENSIONS or elements > MAX_ELEMENTS or min(spec.shape, default=0) < 0:
+        raise ChangeoverError(
+            f"{name} has shape {list(spec.shape[: MAX_DIMENSIONS + 1])}; the limits are "
+            f"{MAX_DIMENSIONS} dimensions and 2**40 elements, so split it"
+        )

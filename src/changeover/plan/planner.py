@@ -1,0 +1,70 @@
+"""Intersect an engine rank's layout with the trainer's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+
+from ..errors import ChangeoverError
+from ..layout.boxes import Box, carve, counts, show, volume
+from ..layout.records import Layout, Piece, itemsize
+from .copies import Copy, copies_of, merge
+from .manifest import Manifest
+
+Distance = Callable[[int, int, int], int]
+"""How costly it is to read a trainer rank's buffer into a local buffer. Lower is nearer."""
+
+
+def wanted_pieces(manifest: Manifest, layout: Layout) -> list[Piece]:
+    """The pieces that the trainer has a tensor for. A tensor tied on both sides appears once."""
+    for name, spec in layout.tensors.items():
+        sent = manifest.tensors.get(name)
+        if sent is not None and sent.shape != spec.shape:
+            raise ChangeoverError(
+                f"{name} has shape {list(sent.shape)} on the trainer and {list(spec.shape)} in the engine; "
+                "build both sides from the same configuration"
+            )
+    pieces = (piece for piece in layout.pieces if piece.tensor in manifest.tensors)
+    renamed = (Piece(manifest.aliases.get(p.tensor, p.tensor), p.box, p.view) for p in pieces)
+    return list(dict.fromkeys(renamed))
+
+
+def plan(
+    manifest: Manifest, pieces: list[Piece], distance: Distance, reader: int = 0
+) -> dict[int, list[Copy]]:
+    """The copies that fill `pieces`, by the trainer rank that they read.
+
+    Among replicas of a box it takes the nearest, then the least loaded. Ties go round with `reader`, so
+    that engine ranks which plan apart still spread out.
+    """
+    copies: dict[int, list[Copy]] = defaultdict(list)
+    load: Counter[int] = Counter()
+    for piece in pieces:
+        holders = manifest.holders.get(piece.tensor, {})
+        parts, missing = _divide(piece.box, tuple(holders))
+        if missing:
+            raise ChangeoverError(
+                f"no trainer rank holds {piece.tensor}{show(missing[0])}; "
+                "call send() on every rank that holds a shard of it"
+            )
+        for held, part in parts:
+            replicas = holders[held]
+            if len(replicas) > 1:
+                turn = reader % len(replicas)
+                replicas = sorted(
+                    replicas[turn:] + replicas[:turn],
+                    key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
+                )
+            rank, source = replicas[0]
+            load[rank] += volume(part) * itemsize(piece.view.dtype)
+            copies[rank] += copies_of(piece.tensor, counts(part), source.view_of(part), piece.view_of(part))
+    return {rank: merge(found) for rank, found in sorted(copies.items())}
+
+
+@lru_cache(maxsize=1024)
+def _divide(box: Box, held: tuple[Box, ...]) -> tuple[list[tuple[Box, Box]], list[Box]]:
+    """(held box, part of `box` that it supplies) pairs, and what none supplies. Layers repeat these."""
+    parts, rest = [], [box]
+    for candidate in held:
+        inside, rest = carve(rest, candidate)
+        parts += [(candidate, part) for part in inside]
+    return parts, rest

@@ -1,0 +1,150 @@
+"""The engine's weights on this rank: their recipe, its proof, and the parts of a sync that aren't copies."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..errors import ChangeoverError, describe, some
+from ..layout.boxes import Box, dense_strides, whole
+from ..layout.conversion import converted_layout
+from ..layout.inventory import Buffer, Inventory, reshard
+from ..layout.learn import learn
+from ..layout.recipe import Recipe, run_epilogue, run_fills
+from ..layout.records import Layout, Piece, View, dtype_named, itemsize, storage_at
+from ..layout.sandbox import Engine, Loader, same_bytes
+from ..layout.transformers import conversions
+from ..layout.watch import Watch
+from ..plan.coverage import prove_written
+from ..plan.manifest import Manifest
+from ..plan.planner import wanted_pieces
+
+
+class Destination:
+    """Making one changes nothing in the module."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        load: Loader | None,
+        manifest: Manifest,
+        frozen: Sequence[str],
+        tick: Callable[[], None],
+    ) -> None:
+        reshard(module)
+        self._load, self._tick = load, tick
+        self._learned_for = manifest.tensors, manifest.aliases
+        inventory = Inventory(module, attributes=load is not None)
+        if load is None:
+            self._recipe = Recipe(_closest_layout(module, inventory, manifest, tick))
+            self._device = torch.device("cpu")
+        else:
+            engine = Engine(module, load, inventory, tick)
+            self._recipe, self._device = learn(engine, manifest.tensors, manifest.aliases), engine.device
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()  # the check's scratch memory
+        recipe = self._recipe
+        self.pieces = wanted_pieces(manifest, recipe.layout)
+        saved = [(entry.name, entry.local) for entry in inventory.entries if entry.saved]
+        prove_written(saved, self.pieces, recipe.covered, frozen)
+        self._watch = Watch(inventory, recipe.buffers())
+        storages = inventory.storages()
+        self._consulted = {buffer: storages[buffer].clone() for buffer in recipe.consulted}
+
+        # The tensors for the real loader are further buffers, which exist only during a sync.
+        self.buffers = list(inventory.buffers)
+        self._specs = {name: manifest.tensors[name] for name in recipe.fallback}
+        for name, spec in self._specs.items():
+            if 0 not in spec.shape:
+                view = View(len(self.buffers), spec.dtype, 0, dense_strides(spec.shape))
+                self.pieces.append(Piece(manifest.aliases.get(name, name), whole(spec.shape), view))
+            self.buffers.append(Buffer(self._device, torch.Size(spec.shape).numel() * itemsize(spec.dtype)))
+        self._assembled: dict[str, torch.Tensor] = {}
+        self._addresses = inventory.addresses
+
+    @property
+    def fallback(self) -> int:
+        return len(self._specs)
+
+    def suits(self, manifest: Manifest) -> bool:
+        return self._learned_for == (manifest.tensors, manifest.aliases)
+
+    def devices(self) -> set[torch.device]:
+        used = self._recipe.buffers() | {piece.view.buffer for piece in self.pieces}
+        return {self.buffers[buffer].device for buffer in used}
+
+    def taken(self) -> dict[str, list[Box]]:
+        boxes = defaultdict(list)
+        for piece in self.pieces:
+            boxes[piece.tensor].append(piece.box)
+        return boxes
+
+    def holds(self) -> bool:
+        """Whether the recipe is still right. Tensors may have moved."""
+        addresses = self._watch.addresses()
+        if addresses is None:
+            return False
+        self._addresses = addresses
+        return all(same_bytes(before, self._storage(buffer)) for buffer, before in self._consulted.items())
+
+    def targets(self) -> np.ndarray:
+        """Every buffer's address for this sync."""
+        if not self._specs:
+            return self._addresses
+        # New each time, because a loader may keep what it is given.
+        self._assembled = self._assembled or {
+            name: torch.empty(spec.shape, dtype=dtype_named(spec.dtype), device=self._device)
+            for name, spec in self._specs.items()
+        }
+        return np.concatenate([self._addresses, [tensor.data_ptr() for tensor in self._assembled.values()]])
+
+    def before_copies(self) -> None:
+        run_fills(self._recipe.fills, self._storage)
+
+    def after_copies(self) -> None:
+        if self._recipe.epilogue:
+            with torch.inference_mode():
+                run_epilogue(self._recipe.epilogue, self._storage, self._tick)
+        if self._load is not None and self._specs:
+            try:
+                with torch.inference_mode():
+                    self._load(self._hand_over())
+            except Exception as error:
+                raise ChangeoverError(
+                    f"the engine's loader failed on {some(list(self._specs))} ({describe(error)}); "
+                    "check those weights, then sync again"
+                ) from error
+
+    def release(self) -> None:
+        self._assembled = {}
+
+    def _hand_over(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in self._specs:
+            self._tick()
+            yield name, self._assembled.pop(name)
+
+    def _storage(self, buffer: int) -> torch.UntypedStorage:
+        return storage_at(
+            int(self._addresses[buffer]), self.buffers[buffer].nbytes, self.buffers[buffer].device
+        )
+
+
+def _closest_layout(
+    module: nn.Module, inventory: Inventory, manifest: Manifest, tick: Callable[[], None]
+) -> Layout:
+    """Of the ways to name this module's tensors, the one that the trainer uses."""
+    candidates = []
+    for layout in _layouts(module, inventory, tick):
+        common = layout.tensors.keys() & manifest.tensors.keys()
+        misshapen = sum(layout.tensors[name].shape != manifest.tensors[name].shape for name in common)
+        candidates.append(((-len(common), misshapen), layout))
+        if len(common) == len(manifest.tensors) and not misshapen:
+            break
+    return min(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _layouts(module: nn.Module, inventory: Inventory, tick: Callable[[], None]) -> Iterator[Layout]:
+    yield from filter(None, (converted_layout(inventory, convert, tick) for convert in conversions(module)))
+    yield inventory.layout()

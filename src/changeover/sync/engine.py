@@ -1,0 +1,204 @@
+"""What an engine rank does when the leader asks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+import msgspec
+from torch import nn
+
+from ..errors import ChangeoverError
+from ..kernels.program import check_bounds
+from ..layout.sandbox import Loader
+from ..memory.devices import Devices
+from ..plan.copies import Copy
+from ..plan.manifest import Manifest
+from ..plan.planner import plan
+from ..plan.routes import HOST, Lane, Topology, relay_ranks
+from ..plan.stream import stream_bytes
+from ..transport.endpoint import Address
+from ..transport.imports import reaches
+from ..transport.intake import Intake
+from ..transport.messages import (
+    PROTOCOL,
+    Begin,
+    Checked,
+    Go,
+    Hello,
+    Message,
+    Needs,
+    Offer,
+    Offers,
+    Planned,
+    Pull,
+    Schedule,
+    Written,
+    decode_offers,
+)
+from ..transport.peer import Peer
+from ..transport.switchboard import Switchboard
+from .destination import Destination
+
+
+class EngineRank:
+    def __init__(
+        self,
+        module: nn.Module,
+        load: Loader | None,
+        frozen: Sequence[str],
+        address: Address,
+        board: Switchboard,
+    ) -> None:
+        self._module, self._load, self._frozen, self._address, self._board = (
+            module,
+            load,
+            frozen,
+            address,
+            board,
+        )
+        self.broken = False
+        """Set before the first write. The Receiver clears it when the replica commits."""
+        self._links: dict[int, Peer] = {}
+        self._destination: Destination | None = None
+        self._devices = Devices(())
+        self._copies: dict[Lane, list[Copy]] = {}
+        self._processes: list[str] = []
+        self._intake: Intake | None = None
+        self.written = Written({}, 0)
+
+    def answer(self, request: Message) -> Message:
+        if isinstance(request, Offers):
+            return self._plan(request)
+        with self._devices.current():
+            match request:
+                case Begin():
+                    return self._check()
+                case Schedule():
+                    return self._prepare(request)
+                case Go():
+                    return self._write()
+        raise ChangeoverError(f"the leader sent {type(request).__name__} out of turn; sync again")
+
+    def abandon(self) -> None:
+        """After a failure. Kernels in flight may still be using the memory that this lets go of."""
+        if self._destination is not None:
+            self._devices.wait(lambda: None, self._board.timeout)
+            self._destination.release()
+
+    def forget_plan(self) -> None:
+        if self._intake is not None:
+            self._intake.close()
+        for link in self._links.values():
+            self._board.drop(link)
+        self._intake, self._links, self._copies = None, {}, {}
+
+    def close(self) -> None:
+        self.forget_plan()
+        self._devices.close()
+        self._destination = None
+
+    def _check(self) -> Checked:
+        if self._destination is not None and not self._destination.holds():
+            self._destination = None
+        if self._destination is None or self._intake is None:
+            return Checked(changed=True)
+        self._bind(self._destination, self._intake)
+        return Checked(changed=False)
+
+    def _bind(self, destination: Destination, intake: Intake) -> None:
+        intake.bind(destination.targets())
+        # A forward pass that is still running, on whichever stream, must finish on the old weights.
+        self._devices.wait(self._board.tick, self._board.timeout, all_streams=True)
+
+    def _plan(self, request: Offers) -> Needs:
+        self.forget_plan()
+        offers = decode_offers(request.offers)
+        manifest = Manifest.of([offer.layout for offer in offers])
+        if self._destination is None or not self._destination.suits(manifest):
+            self._destination = None
+            destination = Destination(self._module, self._load, manifest, self._frozen, self._board.tick)
+            self._devices.close()
+            self._devices = Devices(destination.devices())
+            self._destination = destination
+        with self._devices.current():
+            self._copies = self._route(request.reader, offers, manifest, self._destination)
+        self._processes = [offer.process for offer in offers]
+        for rank in sorted({rank for lane in self._copies for rank in (lane.rank, lane.via)}):
+            sock = self._address.connect(rank)
+            if sock is None:
+                raise ChangeoverError(
+                    f"trainer rank {rank} isn't listening in {self._address}; give every rank the same address"
+                )
+            link = self._links[rank] = self._board.add(sock, f"trainer rank {rank}")
+            link.send(Hello(PROTOCOL, "data", rank=request.reader, plan=request.plan))
+            link.send(Pull({lane.number: found for lane, found in self._copies.items() if lane.rank == rank}))
+        return Needs(list(self._copies), self._destination.taken())
+
+    def _route(
+        self, reader: int, offers: list[Offer], manifest: Manifest, destination: Destination
+    ) -> dict[Lane, list[Copy]]:
+        topology = Topology(self._probe(offers), relay_ranks([offer.relay for offer in offers]))
+        choose, distance = cache(topology.choose), cache(topology.distance)
+        targets = [self._devices.names.get(buffer.device, HOST) for buffer in destination.buffers]
+
+        def ends(rank: int, source: int, target: int) -> tuple[int, str, str, bool]:
+            return rank, offers[rank].devices[source], targets[target], offers[rank].shareable[source]
+
+        grouped = defaultdict(list)
+        planned = plan(manifest, destination.pieces, lambda *buffers: distance(*ends(*buffers)), reader)
+        for rank, copies in planned.items():
+            self._board.tick()
+            check_bounds(copies, "target", [buffer.nbytes for buffer in destination.buffers])
+            for copy in copies:
+                _, source, target, shareable = pair = ends(rank, copy.source.buffer, copy.target.buffer)
+                route, via = choose(*pair)
+                if offers[rank].route == "direct" and route != "direct":
+                    cause = (
+                        f"{target} can't map memory on {source}"
+                        if shareable
+                        else "its allocator doesn't share it"
+                    )
+                    raise ChangeoverError(
+                        f"{copy.tensors[0]} on trainer rank {rank} can't go by the direct route, because "
+                        f"{cause}; leave out route= to have another chosen"
+                    )
+                grouped[rank, route, via, source, target].append(copy)
+        return {
+            Lane(reader, number, *key, nbytes=stream_bytes(copies)): copies
+            for number, (key, copies) in enumerate(grouped.items())
+        }
+
+    def _probe(self, offers: list[Offer]) -> frozenset[tuple[str, str]]:
+        """The pairs of GPUs that work, with every trainer process on them."""
+        pairs = {(gpu, gpu) for gpu in self._devices.named}
+        failed = set()
+        for device in self._devices.gpus:
+            for offer in offers:
+                for gpu, probe in offer.probes.items():
+                    self._board.tick()
+                    pair = gpu, self._devices.names[device]
+                    (pairs if reaches(device, gpu, probe, offer.process) else failed).add(pair)
+        return frozenset(pairs - failed)
+
+    def _prepare(self, schedule: Schedule) -> Planned:
+        assert self._destination is not None
+        unsized = {msgspec.structs.replace(lane, slot=0): lane for lane in schedule.lanes}
+        copies = {unsized[lane]: found for lane, found in self._copies.items()}
+        self._intake = Intake(self._board, self._devices, self._links)
+        self._intake.prepare(copies, self._processes, schedule.verify)
+        self._bind(self._destination, self._intake)
+        routes: Counter[str] = Counter()
+        for lane, found in copies.items():
+            routes[lane.route] += sum(copy.nbytes for copy in found)
+        self.written = Written(dict(routes), self._destination.fallback)
+        return Planned()
+
+    def _write(self) -> Written:
+        assert self._destination is not None and self._intake is not None
+        self.broken = True
+        self._destination.before_copies()
+        self._intake.run()
+        self._destination.after_copies()
+        self._devices.wait(self._board.tick, self._board.timeout)
+        self._destination.release()
+        return self.written

@@ -1,0 +1,91 @@
+"""What Sender and Receiver have in common: checked arguments, one call at a time, and closing."""
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import torch.distributed as dist
+
+from ..errors import ChangeoverError, describe
+from ..transport.switchboard import PeerError, Switchboard
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ChangeoverError(f"{name} is {value!r}; give a positive, finite number of seconds")
+    return float(value)
+
+
+def whole_number(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value.__index__() <= most:
+        raise ChangeoverError(f"{name} is {value!r}; give a whole number from {least} to {most}")
+    return int(value.__index__())
+
+
+def patterns(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(pattern, str) for pattern in found):
+        raise ChangeoverError(f'{name} is {value!r}; give glob patterns, such as ["visual.*"]')
+    return found
+
+
+def process_group() -> tuple[int, int] | None:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+
+
+def _release(pid: int, steps: tuple[Callable[[], None], ...]) -> None:
+    if os.getpid() == pid:  # a forked child must leave its parent's sockets and memory alone
+        for step in steps:
+            step()
+
+
+class Party:
+    def __init__(self, name: str, board: Switchboard, *release: Callable[[], None]) -> None:
+        """`release` runs once: at close, at collection or at exit."""
+        self._name, self._board = name, board
+        self._busy = threading.Lock()
+        self._finalizer = weakref.finalize(self, _release, os.getpid(), release)
+
+    def close(self) -> None:
+        """Let go of every link, mapping and buffer. Closing twice is harmless."""
+        if not self._busy.acquire(timeout=self._board.timeout):
+            raise ChangeoverError(f"{self._name} is in the middle of a sync; close it once that has ended")
+        try:
+            self._finalizer()
+        finally:
+            self._busy.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _call(self, abandon: Callable[[], None]) -> Iterator[None]:
+        kind = type(self).__name__
+        if not self._busy.acquire(blocking=False):
+            raise ChangeoverError(
+                f"this {kind} is already in a sync on another thread; call it from one at a time"
+            )
+        try:
+            if not self._finalizer.alive:
+                raise ChangeoverError(f"this {kind} is closed; make a new one")
+            self._board.start()
+            try:
+                yield
+            except PeerError as error:
+                abandon()
+                raise ChangeoverError(str(error)) from None
+            except BaseException as error:
+                abandon()
+                if isinstance(error, Exception):
+                    raise ChangeoverError(f"{self._name}: {describe(error)}") from error
+                raise
+        finally:
+            self._busy.release()

@@ -1,0 +1,99 @@
+"""The engine's end."""
+
+import os
+import time
+from collections.abc import Iterable
+
+from torch import nn
+
+from ..errors import ChangeoverError
+from ..layout.inventory import unwrap
+from ..layout.sandbox import Loader
+from ..transport.endpoint import Address
+from ..transport.messages import MAX_RANKS, PROTOCOL, Commit, Committed, Hello, Message, Offers, Ready
+from ..transport.switchboard import Switchboard
+from .engine import EngineRank
+from .follower import Follower
+from .party import Party, patterns, process_group, seconds, whole_number
+from .report import Report
+
+
+class Receiver(Party):
+    """Made on every engine rank. It doesn't wait for the trainer; `receive` does.
+
+    Args:
+        module: this rank's part of the model.
+        address: the Sender's.
+        load_weights: the engine's loader, which takes an iterable of (checkpoint name, tensor). The default
+            is `module.load_weights`; for a transformers model, its checkpoint names; else state-dict names.
+        timeout: the longest time, in seconds, for which another rank may make no progress.
+        frozen: glob patterns of the module's parameters and buffers that need no source.
+        replica: a name shared by the ranks that commit or fail together. Those with none form one engine.
+        replica_size: how many ranks the replica has, so that it never joins a sync with fewer.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        address: str | os.PathLike[str],
+        load_weights: Loader | None = None,
+        timeout: float = 60,
+        frozen: str | Iterable[str] = (),
+        replica: str | int | None = None,
+        replica_size: int | None = None,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise ChangeoverError(
+                f"can't receive into a {type(module).__name__}; give the engine's nn.Module"
+            )
+        load = getattr(unwrap(module), "load_weights", None) if load_weights is None else load_weights
+        if load is not None and not callable(load):
+            raise ChangeoverError(
+                f"load_weights is {load!r}; give a function of an iterable of (name, tensor)"
+            )
+        if replica is not None and not (isinstance(replica, str | int) and len(str(replica)) <= 256):
+            raise ChangeoverError(f"replica is {replica!r:.80}; give a name of at most 256 characters")
+        if replica_size is not None:
+            replica_size = whole_number("replica_size", replica_size, 1, MAX_RANKS)
+        board, place = Switchboard(seconds("timeout", timeout)), Address(address)
+        rank = group[0] if (group := process_group()) else None
+        hello = Hello(PROTOCOL, "engine", rank, replica_size, None if replica is None else str(replica))
+
+        self._own = EngineRank(module, load, patterns("frozen", frozen), place, board)
+        self._follower = Follower(board, place, hello, hello.name(os.getpid()), self._own.forget_plan)
+        self._version: int | None = None
+        super().__init__(hello.name(os.getpid()), board, board.close, self._own.close)
+
+    @property
+    def version(self) -> int | None:
+        """The last version committed here. None before the first."""
+        return self._version
+
+    @property
+    def broken(self) -> bool:
+        """True from a sync's first write until it commits. Serve nothing while it is."""
+        return self._own.broken
+
+    def receive(self) -> Report:
+        """Wait for the trainer's next `send`, and return once this rank's whole replica has the weights."""
+        start = time.perf_counter()
+        planned = False
+
+        def answer(request: Message) -> Message:
+            nonlocal planned
+            planned |= isinstance(request, Offers)
+            return self._own.answer(request)
+
+        with self._call(self._own.abandon):
+            commit = self._follower.follow(Ready(), answer, Commit)
+            self._version, self._own.broken = commit.version, False
+            self._follower.tell(Committed())
+        written = self._own.written
+        return Report(
+            version=commit.version,
+            seconds=time.perf_counter() - start,
+            bytes=sum(written.routes.values()),
+            routes=dict(written.routes),
+            fallback=written.fallback,
+            planned=planned,
+        )

@@ -1,0 +1,89 @@
+"""The trainer's end."""
+
+import os
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Literal
+
+from ..errors import ChangeoverError
+from ..transport.endpoint import Address
+from ..transport.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
+from ..transport.switchboard import Switchboard
+from .follower import Follower
+from .leader import Leader
+from .party import Party, patterns, process_group, seconds, whole_number
+from .report import Report
+from .roster import Roster
+from .source import Model, opener
+from .trainer import Settings, TrainerRank
+
+
+class Sender(Party):
+    """Made on every trainer rank. It doesn't wait for the engine; the first `send` does.
+
+    Args:
+        model: an nn.Module (plain, DDP, FSDP2, tensor-parallel, compiled), a mapping of checkpoint names to
+            Tensors or DTensors, or the path of a safetensors file or folder. It is read anew at each send.
+        address: a directory that both sides can reach. It is created if it is missing.
+        receivers: how many engine processes the first send waits for.
+        timeout: the longest time, in seconds, for which another rank may make no progress.
+        verify: compare checksums of the sources with what is read back from the engine.
+        ignore: glob patterns of checkpoint names that aren't sent.
+        route: "direct" or "staged", in place of the automatic choice.
+        staging_bytes: the most that this rank keeps in staging rings.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        address: str | os.PathLike[str],
+        receivers: int = 1,
+        timeout: float = 60,
+        verify: bool = True,
+        ignore: str | Iterable[str] = (),
+        *,
+        route: Literal["direct", "staged"] | None = None,
+        staging_bytes: int | None = None,
+    ) -> None:
+        if route not in (None, "direct", "staged"):
+            raise ChangeoverError(
+                f'route is {route!r}; this release has "direct" and "staged", within one host'
+            )
+        if staging_bytes is not None:
+            staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
+        receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
+        rank, ranks = process_group() or (0, 1)
+        settings = Settings(rank, ranks, patterns("ignore", ignore), route, staging_bytes)
+        holder, place, name = opener(model), Address(address), f"trainer rank {rank}"
+
+        board = Switchboard(timeout, place.listen(rank))
+        self._own = TrainerRank(holder, settings, board)
+        self._role: Leader | Follower
+        if rank == 0:
+            self._role = Leader(self._own, board, Roster(board, ranks, receivers, str(place)), bool(verify))
+        else:
+            self._role = Follower(board, place, Hello(PROTOCOL, "trainer", rank, ranks), name, lambda: None)
+        super().__init__(name, board, partial(place.remove, rank), board.close, self._own.close)
+
+    def send(self, version: int | None = None) -> Report:
+        """Sync, and return when every receiver has committed. Collective over the process group, if any.
+
+        `version` defaults to one more than the last, starting from 1.
+        """
+        start = time.perf_counter()
+        if version is not None:
+            version = whole_number("version", version, 0, (1 << 62) - 1)
+        with self._call(self._own.abandon):
+            if isinstance(self._role, Leader):
+                finish = self._role.send(version)
+            else:
+                finish = self._role.follow(Ready(version), self._own.answer, Finish)
+        return Report(
+            version=finish.version,
+            seconds=time.perf_counter() - start,
+            bytes=sum(finish.routes.values()),
+            routes=finish.routes,
+            fallback=finish.fallback,
+            planned=finish.planned,
+        )

@@ -1,0 +1,63 @@
+"""The trainer's weights on this rank: their layout, and whether they have changed since it was learned."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..errors import ChangeoverError
+from ..layout.checkpoint import Checkpoint
+from ..layout.conversion import converted_layout
+from ..layout.inventory import Inventory, reshard
+from ..layout.records import Layout
+from ..layout.transformers import conversions
+from ..layout.watch import Watch
+from ..plan.coverage import matches
+
+Model = nn.Module | Mapping[str, torch.Tensor] | str | os.PathLike[str]
+Holder = nn.Module | Mapping[str, torch.Tensor]
+
+
+def opener(model: Model) -> Callable[[], Holder]:
+    """A function that gives the model's tensors as they are now."""
+    if isinstance(model, str | os.PathLike):
+        checkpoint = Checkpoint(Path(model).absolute())
+        checkpoint.tensors()
+        return checkpoint.tensors
+    if not isinstance(model, nn.Module | Mapping):
+        raise ChangeoverError(
+            f"can't send a {type(model).__name__}; give an nn.Module, a mapping of checkpoint names to "
+            "tensors, or the path of a safetensors file or folder"
+        )
+    return lambda: model
+
+
+class Source:
+    def __init__(self, holder: Holder, ignore: Sequence[str], tick: Callable[[], None]) -> None:
+        reshard(holder)
+        self._holder = holder
+        self.inventory = Inventory(holder)
+        convert = next(conversions(holder), None)
+        # If a conversion does arithmetic, state-dict names still reach another transformers model.
+        layout = (convert and converted_layout(self.inventory, convert, tick)) or self.inventory.layout()
+        tensors = {name: spec for name, spec in layout.tensors.items() if not matches(name, ignore)}
+        self.layout = Layout(tensors, [piece for piece in layout.pieces if piece.tensor in tensors])
+        self.buffers = {piece.view.buffer for piece in self.layout.pieces}
+        empty = {entry.local.view.buffer for entry in self.inventory.entries if not entry.boxes}
+        self._watch = Watch(self.inventory, self.buffers | empty)
+
+    def addresses(self, holder: Holder) -> np.ndarray | None:
+        """Where the buffers are now, or None if the layout no longer holds."""
+        if holder is not self._holder:
+            return None
+        addresses = self._watch.addresses()
+        if addresses is None:
+            reshard(holder)
+            addresses = self._watch.addresses()
+        return addresses
+
+    def names_on(self, buffers: set[int]) -> set[str]:
+        return {entry.name for entry in self.inventory.entries if entry.local.view.buffer in buffers}

@@ -1,0 +1,149 @@
+"""An engine rank's part in one plan: it maps what it reads, runs its copies and checks the result."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..errors import ChangeoverError, some
+from ..kernels.program import Program, check_bounds, checksummer, copier
+from ..layout.records import View
+from ..memory.devices import Devices
+from ..plan.copies import Copy
+from ..plan.routes import SLOTS, Lane
+from ..plan.stream import unpacking
+from .imports import Imports, close_all
+from .messages import Attach, Drained, Filled, Sums
+from .peer import Peer
+from .switchboard import PeerError, Switchboard
+
+
+class Intake:
+    def __init__(self, board: Switchboard, devices: Devices, links: Mapping[int, Peer]) -> None:
+        """`links` are the data links, by trainer rank."""
+        self._board, self._devices, self._links = board, devices, links
+        self._imports = Imports()
+        self._copies: Mapping[Lane, list[Copy]] = {}
+        self._starts: list[int] = []
+        self._sizes: list[int] = []
+        self._sources = np.zeros(0, dtype=np.int64)
+        self._direct: list[Program] = []
+        self._staged: dict[int, tuple[Lane, Program]] = {}
+        self._summers: list[tuple[Program, list[Lane]]] = []
+
+    def prepare(self, copies: Mapping[Lane, list[Copy]], processes: Sequence[str], verify: bool) -> None:
+        self._copies = copies
+        direct: dict[str, list[Copy]] = defaultdict(list)
+        for rank, link in self._links.items():
+            attach = self._board.expect(link, Attach)
+            descriptors = list(link.descriptors)
+            link.descriptors.clear()
+            try:
+                self._map(rank, attach, descriptors, processes[rank], direct)
+            finally:
+                close_all(descriptors)
+        self._sources = np.array(self._starts, dtype=np.int64)
+        self._direct = [copier(self._devices.named[name], [found]) for name, found in direct.items()]
+        for name in {lane.target_device for lane in copies} if verify else ():
+            lanes = [lane for lane in copies if lane.target_device == name]
+            written = [copy for lane in lanes for copy in copies[lane]]
+            self._summers.append((checksummer(self._devices.named[name], written, read_back=True), lanes))
+
+    def bind(self, targets: np.ndarray) -> None:
+        for program in (
+            *self._direct,
+            *(p for _, p in self._staged.values()),
+            *(p for p, _ in self._summers),
+        ):
+            program.bind(self._sources, targets)
+
+    def run(self) -> None:
+        """One step's copies, and their verification. On a GPU, unverified copies may still be in flight."""
+        board = self._board
+        for program in self._direct:
+            program.run(0, board.tick)
+        done = dict.fromkeys(self._staged, 0)
+        while pending := {lane.via for lane, _ in self._staged.values() if done[lane.number] < lane.rounds}:
+            filled = board.wait(lambda: self._filled(pending))
+            for rank, message in filled:
+                lane, program = self._staged[message.lane]
+                if (rank, message.round) != (lane.via, done[lane.number]):
+                    raise ChangeoverError(f"trainer rank {rank} filled a slot out of order; sync again")
+                program.run(message.round, board.tick)
+                done[lane.number] += 1
+            self._devices.wait(board.tick, board.timeout)
+            for rank, message in filled:
+                if message.round + SLOTS < self._staged[message.lane][0].rounds:  # else nobody is waiting
+                    self._links[rank].send(Drained(message.lane, message.round))
+        if self._summers:
+            self._verify()
+
+    def close(self) -> None:
+        self._imports.close()
+
+    def _filled(self, ranks: set[int]) -> list[tuple[int, Filled]] | None:
+        """At most one slot from each rank, so that each gets its slot back as soon as possible."""
+        found = []
+        for rank in ranks:
+            answer = self._board.poll(self._links[rank], Filled)
+            if isinstance(answer, str):
+                raise PeerError(answer)
+            if answer is not None:
+                found.append((rank, answer))
+        return found or None
+
+    def _verify(self) -> None:
+        for summer, _ in self._summers:
+            summer.run(0, self._board.tick)
+        ranks = sorted({lane.rank for lane in self._copies})
+        theirs = {rank: self._board.expect(self._links[rank], Sums).sums for rank in ranks}
+        self._devices.wait(self._board.tick, self._board.timeout)
+        for summer, lanes in self._summers:
+            ours, start = summer.checksums(), 0
+            for lane in lanes:
+                copies = self._copies[lane]
+                expected = np.frombuffer(theirs[lane.rank][lane.number], dtype=np.uint64)
+                if (wrong := np.flatnonzero(ours[start : start + len(copies)] != expected)).size:
+                    names = list(dict.fromkeys(name for index in wrong for name in copies[index].tensors))
+                    raise ChangeoverError(
+                        f"the checksum of {some(names)} in the engine differs from trainer rank {lane.rank}'s "
+                        f"({lane.route} route); make sure that nothing writes to either side during a sync, "
+                        "then sync again"
+                    )
+                start += len(copies)
+
+    def _map(
+        self, rank: int, attach: Attach, descriptors: list[int], process: str, direct: dict[str, list[Copy]]
+    ) -> None:
+        """Map what one trainer rank has shared. Its buffers and rings get numbers among our sources."""
+        unclaimed = iter(descriptors)
+        fds = [None if segment.handle else next(unclaimed) for segment in attach.segments]
+        mapped: dict[tuple[int, str], int] = {}
+
+        def source(number: int, offset: int, device: str) -> int:
+            segment = attach.segments[number]
+            if (number, device) not in mapped:
+                self._board.tick()
+                mapped[number, device] = self._imports.map(
+                    segment, fds[number], process, self._devices.named[device]
+                )
+            self._starts.append(mapped[number, device] + offset)
+            self._sizes.append(segment.nbytes - offset)
+            return len(self._starts) - 1
+
+        for lane, copies in self._copies.items():
+            name = lane.target_device
+            if lane.via == rank and lane.route == "direct":
+                numbers = {b: source(*attach.buffers[b], name) for b in {c.source.buffer for c in copies}}
+                renumbered = [_reading(copy, numbers[copy.source.buffer]) for copy in copies]
+                check_bounds(renumbered, "source", self._sizes)
+                direct[name] += renumbered
+            elif lane.via == rank:
+                rounds = unpacking(copies, lane, source(attach.rings[lane.number], 0, name))
+                check_bounds([copy for batch in rounds for copy in batch], "source", self._sizes)
+                self._staged[lane.number] = lane, copier(self._devices.named[name], rounds)
+
+
+def _reading(copy: Copy, buffer: int) -> Copy:
+    source = View(buffer, copy.source.dtype, copy.source.offset, copy.source.strides)
+    return Copy(copy.tensors, copy.rows, copy.columns, source, copy.target)

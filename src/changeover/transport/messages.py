@@ -1,0 +1,204 @@
+"""Every message that ranks exchange. They are typed data: decoding one runs no code of the sender's.
+
+Trainer rank 0 leads. Each other rank has a control link to it, and answers what it asks:
+
+    rank -> leader   Ready          it has entered send() or receive()
+    Begin            Checked        are the tensors still the ones planned for?
+    Describe         Offer          trainer ranks: what do you hold?              |
+    Offers           Needs          engine ranks: learn your layout, and plan     | only when something
+    Schedule         Planned        share, map and compile                        | has changed
+    Go               Sent, Written  the first write comes after this
+    Commit           Committed      engine ranks
+    Finish                          trainer ranks
+
+An engine rank also has a data link to each trainer rank that it reads: Pull and Attach once for each plan;
+then Filled and Drained for each slot of a ring, and Sums. Anyone may say Failed, Pulse or Bye at any time.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from ..layout.boxes import Box
+from ..layout.records import Layout, Record
+from ..plan.copies import Copy
+from ..plan.routes import Lane
+
+PROTOCOL = 1
+MAX_RANKS = 1 << 16
+Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
+Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Message(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    """The first message on a link."""
+
+    protocol: int
+    role: Literal["trainer", "engine", "data"]
+    rank: Rank | None = None
+    """A trainer's rank; an engine's rank in its own process group; on a data link, the reader's number."""
+    size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None
+    """The number of ranks in the trainer, or in the replica."""
+    replica: Annotated[str, msgspec.Meta(max_length=256)] | None = None
+    plan: str = ""
+
+    def name(self, pid: int) -> str:
+        """What its sender is called in errors."""
+        if self.role == "trainer":
+            return f"trainer rank {self.rank}"
+        rank = "" if self.rank is None else f" {self.rank}"
+        return f"engine rank{rank} (pid {pid})" + (
+            "" if self.replica is None else f" of replica {self.replica!r}"
+        )
+
+
+class Pulse(Message, frozen=True):
+    """The sender is making progress, or is waiting with a deadline of its own."""
+
+
+class Bye(Message, frozen=True):
+    pass
+
+
+class Failed(Message, frozen=True):
+    reason: str
+
+
+class Ready(Message, frozen=True):
+    version: int | None = None
+
+
+class Begin(Message, frozen=True):
+    pass
+
+
+class Checked(Message, frozen=True):
+    changed: bool
+
+
+class Describe(Message, frozen=True):
+    pass
+
+
+class Segment(Record, frozen=True):
+    """Memory that can be mapped: a GPU allocation, or with no handle, the message's next descriptor."""
+
+    nbytes: Size
+    handle: bytes = b""
+    address: int = 0
+    """For a reader in the same process, which can't open the handle."""
+
+
+class Probe(Record, frozen=True):
+    """A small allocation on a GPU, and the bytes that it starts with."""
+
+    segment: Segment
+    content: bytes
+
+
+class Offer(Message, frozen=True):
+    layout: Layout
+    devices: list[str]
+    """Each buffer's."""
+    shareable: list[bool]
+    probes: dict[str, Probe]
+    process: str
+    relay: str | None
+    """The GPU from which this rank can exchange bytes with the other trainer ranks."""
+    route: str | None
+    staging_bytes: int | None
+
+
+class Offers(Message, frozen=True):
+    plan: str
+    reader: Rank
+    offers: msgspec.Raw
+    """A list of Offer, encoded once for all readers."""
+
+
+class Needs(Message, frozen=True):
+    lanes: list[Lane]
+    taken: dict[str, list[Box]]
+
+
+class Schedule(Message, frozen=True):
+    plan: str
+    lanes: list[Lane]
+    readers: dict[int, str]
+    """What to call each in an error."""
+    relays: list[int]
+    verify: bool
+
+
+class Pull(Message, frozen=True):
+    copies: dict[int, list[Copy]]
+    """By lane number."""
+
+
+class Attach(Message, frozen=True):
+    segments: list[Segment]
+    buffers: dict[int, tuple[Size, Size]]
+    """The segment and offset of each buffer that is read directly."""
+    rings: dict[int, Size]
+    """The segment of each lane's ring."""
+
+
+class Planned(Message, frozen=True):
+    pass
+
+
+class Go(Message, frozen=True):
+    readers: list[int]
+
+
+class Filled(Message, frozen=True):
+    lane: int
+    round: int
+
+
+class Drained(Message, frozen=True):
+    lane: int
+    round: int
+
+
+class Sums(Message, frozen=True):
+    sums: dict[int, bytes]
+    """By lane number, a uint64 for each copy."""
+
+
+class Sent(Message, frozen=True):
+    lost: dict[int, str]
+    """The readers that this rank gave up on, and why."""
+
+
+class Written(Message, frozen=True):
+    routes: dict[str, int]
+    fallback: int
+
+
+class Commit(Message, frozen=True):
+    version: int
+
+
+class Committed(Message, frozen=True):
+    pass
+
+
+class Finish(Message, frozen=True):
+    version: int
+    routes: dict[str, int]
+    fallback: int
+    planned: bool
+
+
+_decoder = msgspec.msgpack.Decoder(
+    Hello | Pulse | Bye | Failed | Ready | Begin | Checked | Describe | Offer | Offers | Needs | Schedule
+    | Pull | Attach | Planned | Go | Filled | Drained | Sums | Sent | Written | Commit | Committed | Finish
+)  # fmt: skip
+decode = _decoder.decode
+encode = msgspec.msgpack.encode
+decode_offers = msgspec.msgpack.Decoder(list[Offer]).decode

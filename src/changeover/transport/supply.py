@@ -1,0 +1,154 @@
+"""A trainer rank's part in one plan: it shares its sources, fills its rings and takes checksums."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import torch
+
+from ..errors import ChangeoverError
+from ..kernels.program import Program, checksummer, copier
+from ..layout.records import View
+from ..memory.devices import Devices
+from ..plan.copies import Copy
+from ..plan.routes import SLOTS, Lane
+from ..plan.stream import packing, stream_bytes
+from .exports import Exports, Parcel, Ring, bytes_at
+from .messages import Attach, Drained, Filled, Sums
+from .peer import Peer
+from .relay import Relay
+from .switchboard import Switchboard
+
+_NOWHERE = np.zeros(0, dtype=np.int64)
+
+
+class Supply:
+    def __init__(
+        self, rank: int, board: Switchboard, devices: Devices, links: Mapping[int, Peer], relay: Relay | None
+    ) -> None:
+        """`links` are the data links, by reader."""
+        self._rank, self._board, self._devices, self._links, self._relay = rank, board, devices, links, relay
+        self._rings: dict[Lane, Ring] = {}
+        self._ring_addresses = _NOWHERE
+        self._packers: list[tuple[Program, int]] = []
+        self._summers: list[tuple[Program, dict[Lane, np.ndarray]]] = []
+
+    def prepare(self, lanes: list[Lane], copies: Mapping[Lane, list[Copy]], verify: bool) -> None:
+        """`lanes` start at this rank or pass through it. `copies` has the former, unless the reader failed."""
+        for lane in lanes:
+            if lane.route != "direct":
+                user = self._devices.named[
+                    lane.source_device if lane.rank == self._rank else lane.target_device
+                ]
+                self._rings[lane] = Ring(lane.ring_bytes, user, on_host=lane.on_host)
+        self._ring_addresses = np.array([ring.address for ring in self._rings.values()], dtype=np.int64)
+
+        rounds: dict[str, list[list[Copy]]] = defaultdict(list)
+        for number, lane in enumerate(self._rings):
+            if lane in copies:
+                if stream_bytes(copies[lane]) != lane.nbytes:
+                    raise ChangeoverError("an engine rank's copies don't match its plan; sync again")
+                batches = rounds[lane.source_device]
+                batches += [[] for _ in range(lane.rounds - len(batches))]
+                for batch, parts in zip(batches, packing(copies[lane], lane, number), strict=False):
+                    batch += parts
+        self._packers = [(copier(self._devices.named[name], b), len(b)) for name, b in rounds.items()]
+
+        for name in {lane.source_device for lane in copies} if verify else ():
+            distinct: dict[Copy, int] = {}  # readers often want the same bytes
+            numbers = {
+                lane: np.array(
+                    [distinct.setdefault(_as_read(c), len(distinct)) for c in found], dtype=np.int64
+                )
+                for lane, found in copies.items()
+                if lane.source_device == name
+            }
+            self._summers.append(
+                (checksummer(self._devices.named[name], list(distinct), read_back=False), numbers)
+            )
+
+    def attach(self, reader: int, exports: Exports, buffers: Collection[int]) -> None:
+        """Tell a reader where its rings are, and the `buffers` that it reads directly."""
+        parcel, places = Parcel(), {}
+        for buffer in buffers:
+            segment, fd, offset = exports.places[buffer]
+            places[buffer] = parcel.add(segment, fd), offset
+        rings = {
+            lane.number: parcel.add(ring.segment, ring.fd)
+            for lane, ring in self._rings.items()
+            if lane.reader == reader and lane.via == self._rank
+        }
+        self._links[reader].send(Attach(parcel.segments, places, rings), parcel.descriptors)
+
+    def bind(self, sources: np.ndarray) -> None:
+        for packer, _ in self._packers:
+            packer.bind(sources, self._ring_addresses)
+        for summer, _ in self._summers:
+            summer.bind(sources, _NOWHERE)
+
+    def run(self, readers: Collection[int]) -> dict[int, str]:
+        """One step. Returns the readers that failed on the way; the others aren't held up by them."""
+        board, lost = self._board, {}
+        served = [lane for lane in self._rings if lane.via == self._rank and lane.reader in readers]
+        for round_ in range(max((lane.rounds for lane in self._rings), default=0)):
+            due = [lane for lane in served if round_ < lane.rounds and lane.reader not in lost]
+            if round_ >= SLOTS:
+                lost |= self._await_slots(due, round_ - SLOTS)
+            for packer, rounds in self._packers:
+                if round_ < rounds:
+                    packer.run(round_, board.tick)
+            if self._relay is not None:
+                self._exchange(self._relay, round_)
+            self._devices.wait(board.tick, board.timeout)
+            for lane in due:
+                self._links[lane.reader].send(Filled(lane.number, round_))
+
+        for summer, _ in self._summers:
+            summer.run(0, board.tick)
+        if self._summers:
+            self._devices.wait(board.tick, board.timeout)
+        sums: dict[int, dict[int, bytes]] = defaultdict(dict)
+        for summer, numbers in self._summers:
+            found = summer.checksums()
+            for lane, chosen in numbers.items():
+                sums[lane.reader][lane.number] = found[chosen].tobytes()
+        for reader in sums.keys() & readers:
+            self._links[reader].send(Sums(sums[reader]))
+        return lost
+
+    def close(self) -> None:
+        while self._rings:
+            self._rings.popitem()[1].close()
+
+    def _await_slots(self, lanes: list[Lane], round_: int) -> dict[int, str]:
+        """Wait until each lane's reader is done with a round. It acknowledges in the order of Filled."""
+        lost: dict[int, str] = {}
+        for lane in lanes:
+            if lane.reader not in lost:
+                link = self._links[lane.reader]
+                answers, failures = self._board.gather([link], Drained)
+                if failures:
+                    lost[lane.reader] = failures[link]
+                elif answers[link] != Drained(lane.number, round_):
+                    lost[lane.reader] = f"{link.name} acknowledged a slot out of order; sync again"
+        return lost
+
+    def _exchange(self, relay: Relay, round_: int) -> None:
+        sends, receives = [], []
+        for lane, ring in self._rings.items():
+            if lane.route == "relay" and round_ < lane.rounds:
+                nbytes = min(lane.slot, lane.nbytes - round_ * lane.slot)
+                start = ring.address + round_ % SLOTS * lane.slot
+                if lane.rank == self._rank:
+                    sends.append((self._slot(start, nbytes, lane.source_device), lane.via))
+                else:
+                    receives.append((self._slot(start, nbytes, lane.target_device), lane.rank))
+        relay.exchange(sends, receives)
+
+    def _slot(self, address: int, nbytes: int, device: str) -> torch.Tensor:
+        return bytes_at(address, nbytes, self._devices.named[device])
+
+
+def _as_read(copy: Copy) -> Copy:
+    """All that a copy's checksum depends on."""
+    return Copy((), copy.rows, copy.columns, copy.source, View(0, copy.target.dtype, 0, (0, 1)))
