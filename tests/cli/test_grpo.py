@@ -1,0 +1,143 @@
+"""`changeover grpo` as a user runs it, offline, on a tiny random model."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+from changeover.cli.grpo.display import show
+from changeover.cli.grpo.job import Status, Step
+from changeover.cli.main import main
+from tests.integrations.tiny_checkpoints import random_model, save_checkpoint
+
+REWARD = """
+def share_of_a(completion, answer):
+    print("a reward function that prints")
+    return completion.count(answer) / 8
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    save_checkpoint("dense", tmp_path / "model")
+    (tmp_path / "letters.py").write_text(REWARD)
+    rows = [{"question": "say a" + "." * index, "answer": "a"} for index in range(7)]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "temporary").mkdir()
+    return tmp_path
+
+
+def grpo(project, options):
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    return subprocess.run(
+        [sys.executable, "-P", "-m", "changeover", "grpo", *options.split()],
+        cwd=project,
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(project / "temporary"), "PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+    )
+
+
+def chance_of_a(model, tokenizer):
+    logits = model(torch.tensor([tokenizer.encode("say a\n:")])).logits[0, -1]
+    return logits.softmax(-1)[tokenizer.convert_tokens_to_ids("a")].item()
+
+
+@pytest.mark.parametrize(
+    ("device", "steps", "largest_gap"),
+    [("cpu", 15, 1e-4), pytest.param("cuda", 3, 0.05, marks=pytest.mark.gpu)],
+)
+def test_trains_and_saves(project, device, steps, largest_gap):
+    run = grpo(
+        project,
+        f"--model model --data data.jsonl --reward letters:share_of_a --steps {steps} --device {device} "
+        "--max-new-tokens 8 --lr 0.02 --temperature 0.9 --save out/trained --json",
+    )
+    assert run.returncode == 0, run.stderr
+    rows = [json.loads(line) for line in run.stdout.splitlines()]
+    assert [(row["version"], row["device"]) for row in rows] == [(n + 1, device) for n in range(steps)]
+    assert max(row["logprob_gap"] for row in rows) < largest_gap
+    assert all(row["grad_norm"] > 0 for row in rows[:3])
+    start = random_model("dense")
+    width = 2 if device == "cuda" else 4
+    assert {row["sync_bytes"] for row in rows} == {width * start.num_parameters()}
+    assert not list((project / "temporary").glob("changeover-*"))
+
+    trained = transformers.AutoModelForCausalLM.from_pretrained(project / "out/trained")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(project / "out/trained")
+    for before, after in zip(start.parameters(), trained.parameters(), strict=True):
+        assert 0 < (after - before).abs().max() < 0.03 * steps  # AdamW moves a weight by about lr a step.
+    if steps > 3:
+        assert rows[0]["reward"] < 0.1 and rows[-1]["reward"] > 0.5
+        assert chance_of_a(start, tokenizer) < 0.1 and chance_of_a(trained, tokenizer) > 0.3
+
+
+def test_an_error_on_a_rank_is_one_message(project):
+    run = grpo(project, "--model ./[bold]absent --trainer fsdp:dp=1 --json")
+    assert (run.returncode, run.stdout) == (1, "")
+    assert run.stderr.splitlines()[-1].endswith("folder ./[bold]absent does not exist. Check the path.")
+    assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--save model", "not an empty folder"),
+        ("--save data.jsonl", "not an empty folder"),
+        ("--save data.jsonl/below", "Can't write to --save"),
+        ("--data [red]absent.jsonl", r"Can't read --data \[red\]absent.jsonl"),
+        ("--data data.jsonl", "line 1: the built-in reward needs"),
+        ("--reward letters", "module:function"),
+        ("--engine vllm:tp=2", "Write local:tp=N"),
+        ("--lr nan", "--lr must be"),
+        ("--temperature 0", "--temperature must be"),
+        ("--device tpu", "cpu or cuda"),
+    ],
+)
+def test_bad_options_fail_before_any_process_starts(tmp_path, monkeypatch, options, message):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/weights").touch()
+    (tmp_path / "data.jsonl").write_text('{"question": "say a", "answer": "a"}')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["changeover", "grpo", *options.split()])
+    monkeypatch.setattr(sys, "executable", "/nonexistent")
+    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+        main()
+
+
+def test_the_table(capsys):
+    step = Step(
+        step=1,
+        version=1,
+        reward=0.25,
+        logprob_gap=0.0012,
+        grad_norm=1.0,
+        tokens=10,
+        sync_seconds=0.5,
+        generate_seconds=2.0,
+        reward_seconds=0.01,
+        train_seconds=3.0,
+        sync_bytes=2_000_000_000,
+        sync_gb_per_second=4.0,
+        routes={},
+        device="cpu",
+    )
+    show([Status("[/loading]"), step], as_json=False)
+    output = capsys.readouterr()
+    header, row = output.out.splitlines()
+    assert row.split() == ["1", "0.250", "0.500", "2.00", "0.01", "3.00", "4.00", "1.2e-03"]
+    assert len(header) == len(row) <= 80
+    assert "[/loading]" in output.err
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "changeover", "grpo", "--help"]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--trust-remote-code" in run.stdout
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers"}
