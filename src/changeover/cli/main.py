@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from changeover.cli.bench.command import bench
 from changeover.cli.grpo.command import grpo
 from changeover.errors import ChangeoverError
 
@@ -15,6 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(grpo)
+app.command()(bench)
 
 
 @app.callback()

@@ -109,9 +109,11 @@ def agrees(engine: Engine, group: Group, samples: Samples, fallback: list[str]) 
 
     `fallback` is what a sync gives to the real loader afterwards, if that can affect the group.
     """
+    # The group's own tensors usually do. But a loader may insist on all, or fill when another goes by.
     for offer in (samples.real, samples.among_blanks):
         try:
-            return _compare(engine, group, offer, samples, fallback)
+            if _compare(engine, group, offer, samples, fallback):
+                return True
         except torch.OutOfMemoryError:
             raise
         except Exception:

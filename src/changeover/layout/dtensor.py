@@ -60,7 +60,7 @@ def local_boxes(name: str, tensor: "DTensor") -> list[tuple[Box, tuple[int, ...]
 
     shards = [_shard(length, along) for length, along in zip(tensor.shape, cuts, strict=True)]
     expected, actual = [sum(count for _, count in runs) for runs in shards], tensor._local_tensor.shape
-    if expected != list(actual) and (prod(expected) or prod(actual)):
+    if expected != list(actual) and not (0 in expected and 0 in actual):
         raise ChangeoverError(
             f"{name} has a local shard of shape {list(actual)}, but its placements {tensor.placements} "
             f"give {expected}; shard it as torch.chunk does"

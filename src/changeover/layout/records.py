@@ -1,6 +1,7 @@
 """The records that a layout is made of."""
 
 from functools import cache
+from typing import cast
 
 import msgspec
 import torch
@@ -85,4 +86,4 @@ def tensor_on(storage: torch.UntypedStorage, size: Shape, view: View) -> torch.T
 
 def storage_at(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
     """A storage over memory that somebody else owns. It keeps nothing alive."""
-    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return cast(torch.UntypedStorage, torch._C._construct_storage_from_data_pointer(address, device, nbytes))

@@ -171,8 +171,12 @@ class Trace(Sandbox):
                 if args[0].numel():
                     self._fill(self._region(args[0]), constant.value)
                 return args[0]
-            if self._number(args[0]) not in self._computed_from([value]) or self.is_live(value):
-                self.recipe.covered.append(self._region(args[0]))
+        if op in _OVERWRITES or "out" in kwargs:
+            for target in live:
+                # What is computed from its own old values still needs a source.
+                inputs = [t for t in tensors_in(args[op in _OVERWRITES :]) if not self._beside(t, target)]
+                if self._number(target) not in self._computed_from(inputs):
+                    self.recipe.covered.append(self._region(target))
         for tensor in written:
             if self._number(tensor) is None:  # a constant turns into a temporary
                 before = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
@@ -226,6 +230,14 @@ class Trace(Sandbox):
         for number in writes & self._sources.keys():
             self._sources[number] |= sources
         self.recipe.epilogue.append(Step(op, args, kwargs, reads, writes, tuple(made)))
+
+    def _beside(self, tensor: torch.Tensor, target: torch.Tensor) -> bool:
+        """Whether a tensor is another part of the target's buffer, such as a row that pads copy."""
+        return (
+            self.is_live(tensor)
+            and self._number(tensor) == self._number(target)
+            and (tensor.storage_offset() != target.storage_offset())
+        )
 
     def _number(self, tensor: torch.Tensor) -> int | None:
         """A live tensor's buffer, a temporary's negative number, or None for a constant or a source."""

@@ -6,7 +6,7 @@ import resource
 import shutil
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -42,7 +42,7 @@ def map_descriptor(fd: int, nbytes: int) -> torch.UntypedStorage:
             f"shared memory is shorter than the {nbytes} bytes announced; "
             "check that both sides run the same release of changeover"
         )
-    return torch.UntypedStorage.from_file(f"/proc/self/fd/{fd}", True, nbytes)
+    return cast(torch.UntypedStorage, torch.UntypedStorage.from_file(f"/proc/self/fd/{fd}", True, nbytes))
 
 
 def _place_in_block(storage: torch.UntypedStorage) -> Place | None:

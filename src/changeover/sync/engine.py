@@ -127,7 +127,7 @@ class EngineRank:
             sock = self._address.connect(rank)
             if sock is None:
                 raise ChangeoverError(
-                    f"trainer rank {rank} isn't listening in {self._address}; give every rank the same address"
+                    f"trainer rank {rank} isn't listening in {self._address}; give all ranks one address"
                 )
             link = self._links[rank] = self._board.add(sock, f"trainer rank {rank}")
             link.send(Hello(PROTOCOL, "data", rank=request.reader, plan=request.plan))
@@ -171,7 +171,7 @@ class EngineRank:
     def _probe(self, offers: list[Offer]) -> frozenset[tuple[str, str]]:
         """The pairs of GPUs that work, with every trainer process on them."""
         pairs = {(gpu, gpu) for gpu in self._devices.named}
-        failed = set()
+        failed: set[tuple[str, str]] = set()
         for device in self._devices.gpus:
             for offer in offers:
                 for gpu, probe in offer.probes.items():

@@ -17,7 +17,7 @@ class Follower:
     def __init__(
         self, board: Switchboard, address: Address, hello: Hello, name: str, on_loss: Callable[[], None]
     ) -> None:
-        """`name` is what this rank is called in errors. `on_loss` runs when a leader is found to have gone."""
+        """`name` is what this rank is called in errors. `on_loss` runs when a leader has gone."""
         self._board, self._address, self._hello, self._name, self._on_loss = (
             board,
             address,

@@ -60,7 +60,8 @@ class Roster:
 
     def meet(self) -> Meeting:
         """Wait for everyone who is expected, for as long as somebody new keeps arriving."""
-        board, seen, deadline = self._board, set(), time.monotonic() + self._board.timeout
+        board, deadline = self._board, time.monotonic() + self._board.timeout
+        seen: set[Peer] = set()
         board.pump(0)
 
         def over() -> bool | None:
@@ -189,7 +190,7 @@ class Roster:
             for replica in self._replicas.values()
         ]
         return (
-            f"waited {self._board.timeout:g} s at {self._address} for {self._receivers} receiver(s) in whole "
-            f"replicas, and {some(came) or 'none came'}; call receive() on every engine rank with this address, "
-            "and check receivers= and replica_size="
+            f"waited {self._board.timeout:g} s at {self._address} for {self._receivers} receivers in whole "
+            f"replicas, and {some(came) or 'none came'}; call receive() on every engine rank with this "
+            "address, and check receivers= and replica_size="
         )

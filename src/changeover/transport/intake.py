@@ -106,9 +106,9 @@ class Intake:
                 if (wrong := np.flatnonzero(ours[start : start + len(copies)] != expected)).size:
                     names = list(dict.fromkeys(name for index in wrong for name in copies[index].tensors))
                     raise ChangeoverError(
-                        f"the checksum of {some(names)} in the engine differs from trainer rank {lane.rank}'s "
-                        f"({lane.route} route); make sure that nothing writes to either side during a sync, "
-                        "then sync again"
+                        f"the checksum of {some(names)} in the engine differs from trainer rank "
+                        f"{lane.rank}'s ({lane.route} route); make sure that nothing writes to either side "
+                        "during a sync, then sync again"
                     )
                 start += len(copies)
 

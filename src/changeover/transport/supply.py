@@ -34,7 +34,7 @@ class Supply:
         self._summers: list[tuple[Program, dict[Lane, np.ndarray]]] = []
 
     def prepare(self, lanes: list[Lane], copies: Mapping[Lane, list[Copy]], verify: bool) -> None:
-        """`lanes` start at this rank or pass through it. `copies` has the former, unless the reader failed."""
+        """`lanes` start at this rank or pass through it. `copies` are for those that start here."""
         for lane in lanes:
             if lane.route != "direct":
                 user = self._devices.named[
@@ -88,7 +88,8 @@ class Supply:
 
     def run(self, readers: Collection[int]) -> dict[int, str]:
         """One step. Returns the readers that failed on the way; the others aren't held up by them."""
-        board, lost = self._board, {}
+        board = self._board
+        lost: dict[int, str] = {}
         served = [lane for lane in self._rings if lane.via == self._rank and lane.reader in readers]
         for round_ in range(max((lane.rounds for lane in self._rings), default=0)):
             due = [lane for lane in served if round_ < lane.rounds and lane.reader not in lost]

@@ -1,0 +1,32 @@
+"""`changeover bench` with the peers in the same run: python -m benchmarks.sync --help"""
+
+import argparse
+
+import msgspec
+
+from changeover.cli.bench.command import job_for, measure, show
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="2000x524")
+    parser.add_argument("--trainer", default="fsdp:dp=1")
+    parser.add_argument("--engine", default="local:tp=1")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--device")
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--staging-mib", type=int)
+    parser.add_argument("--only", nargs="*", default=[], help="the starts of the methods' names")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    job = msgspec.structs.replace(
+        job_for(args.model, args.trainer, args.engine, args.layers, args.repeats),
+        methods="benchmarks.peers:everything",
+        only=args.only,
+        staging_bytes=args.staging_mib and args.staging_mib << 20,
+    )
+    show(measure(job, args.device), args.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""What each trainer rank and each engine rank of the bench runs. They keep in step through a file."""
+
+import gc
+import importlib
+import itertools
+import os
+import platform
+import statistics
+import time
+from collections import Counter
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ...memory.devices import identify
+from ...sync.report import Report
+from ..ranks import Rank
+from .job import Job, Result
+from .methods import TIMEOUT, Method
+from .models import Engine, Trainer
+
+_FLOOR_BYTES = {"cuda": 2 << 30, "cpu": 1 << 30}
+
+
+class _Bench:
+    def __init__(self, rank: Rank, job: Job, name: str) -> None:
+        self.device, self._name = rank.device, f"{name}{rank.index}"
+        self.engines = [f"engine{n}" for n in range(job.engine_ranks)]
+        self._everyone = self.engines + [f"trainer{n}" for n in range(job.trainer_ranks)]
+        self._store = dist.FileStore(os.path.join(job.directory, "bench"), -1)
+        self._store.set_timeout(timedelta(seconds=2 * TIMEOUT))
+        self._meetings = itertools.count()
+        module, _, function = job.methods.partition(":")
+        methods: list[Method] = getattr(importlib.import_module(module), function)(job, rank.device.type)
+        self.methods = [m for m in methods if not job.only or m.name.startswith(tuple(job.only))]
+
+    def settle(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def meet(self, word: str = "") -> list[str]:
+        """A barrier for both sides. Returns what each engine rank said."""
+        self.settle()
+        number = next(self._meetings)
+        self._store.set(f"{number} {self._name}", word)
+        self._store.wait([f"{number} {name}" for name in self._everyone])
+        return [self._store.get(f"{number} {name}").decode() for name in self.engines]
+
+    def tidy(self) -> None:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else 0
+
+    def floor_ms(self, nbytes: int, threads: int) -> float:
+        size, before = min(nbytes, _FLOOR_BYTES[self.device.type]), torch.get_num_threads()
+        torch.set_num_threads(threads)
+        source = torch.empty(-(-size // 8), dtype=torch.int64, device=self.device).random_()
+        target, times = source.clone(), []
+        # Enough copies in a row that launching them and waiting for them don't count.
+        copies = 8 if self.device.type == "cuda" else 1
+        for _ in range(7):
+            self.settle()
+            start = time.perf_counter()
+            for _ in range(copies):
+                target.copy_(source)
+            self.settle()
+            times.append((time.perf_counter() - start) / copies)
+        torch.set_num_threads(before)
+        return 1000 * statistics.median(times) * nbytes / size
+
+
+def train(rank: Rank, job: Job) -> None:
+    bench, model = _Bench(rank, job, "trainer"), Trainer(job.shapes, rank.index, rank.size, rank.device)
+    model.train_to(0)
+    held: Counter[str] = Counter()
+    for word in bench.meet():
+        device, nbytes = word.split()
+        held[device] += int(nbytes)
+    for number, method in enumerate(bench.methods):
+        floor = bench.floor_ms(max(held.values()), len(os.sched_getaffinity(0))) if rank.index == 0 else 0
+        bench.tidy()
+        bench.meet()
+        free, times = bench.free_bytes(), torch.zeros(job.repeats + 1, dtype=torch.float64)
+        with method.sending(model, rank.index, os.path.join(job.directory, str(number))) as send:
+            for repeat in range(len(times)):
+                bench.meet()
+                time.sleep(0.03)  # the file is polled, so give the engine time to see it too
+                dist.all_reduce(torch.zeros(1))
+                start = time.perf_counter()
+                report = send()
+                times[repeat] = 1000 * (time.perf_counter() - start)
+            bench.meet()
+            added = (free - bench.free_bytes()) / 2**20 if rank.device.type == "cuda" else None
+            bench.meet()
+            model.train_to(number + 1)
+            bench.meet()
+            send()
+        wrong = any(bench.meet())
+        dist.all_reduce(times, dist.ReduceOp.MAX)
+        first, *later = times.tolist()
+        name = method.name
+        if isinstance(report, Report) and not name.startswith(tuple(report.routes)):
+            name += f" (fell back on {', '.join(report.routes)})"
+        if rank.index == 0:
+            timings = statistics.median(later), min(later), max(later), first, floor
+            rank.report(Result(name, *timings, added, held.total(), _describe(rank.device), not wrong))
+
+
+def serve(rank: Rank, job: Job) -> None:
+    bench, model = _Bench(rank, job, "engine"), Engine(job.shapes, rank.index, rank.size, rank.device)
+    model.poison()
+    bench.meet(f"{identify(rank.device)} {sum(stack.nbytes for stack in model.stacks)}")
+    for number, method in enumerate(bench.methods):
+        bench.tidy()
+        bench.meet()
+        with method.receiving(model, rank.index, os.path.join(job.directory, str(number))) as receive:
+            for _ in range(job.repeats + 1):
+                bench.meet()
+                receive()
+            bench.meet()
+            bench.meet()
+            model.poison()
+            bench.meet()
+            receive()
+        bench.meet(model.first_wrong(number + 1) or "")
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"

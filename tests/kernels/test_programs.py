@@ -1,0 +1,123 @@
+"""The Triton kernel and the host's path, each against torch's copy_ and a checksum in plain Python.
+
+Without a GPU the kernel runs in Triton's interpreter, on the same tables.
+"""
+
+import numpy as np
+import pytest
+import torch
+
+from changeover.kernels.program import check_bounds
+from changeover.kernels.table import TableProgram
+from changeover.kernels.views import ViewProgram
+from changeover.layout.records import View
+from changeover.plan.copies import Copy
+from tests.support.processes import fails
+
+ON_GPU = torch.cuda.is_available()
+TRITON = pytest.param(TableProgram, marks=[pytest.mark.gpu] if ON_GPU else [], id="triton")
+PAIRS = [(name, name) for name in ("uint8", "bfloat16", "float32", "int64", "complex128")]
+PAIRS += [("float32", "float16"), ("float16", "float32"), ("float64", "float32"), ("int64", "int16")]
+# The interpreter truncates to bf16, where a GPU rounds.
+PAIRS += [("float32", "bfloat16"), ("bfloat16", "float16"), ("float16", "bfloat16")] if ON_GPU else []
+
+# rows, columns, then the source's and the target's (offset, row stride, column stride)
+GEOMETRIES = {
+    "flat": (1, 40_000, (0, 0, 1), (16, 0, 1)),
+    "rows": (70, 96, (32, 160, 1), (0, 112, 1)),
+    "ragged": (7, 1001, (3, 1003, 1), (1, 1001, 1)),
+    "misaligned": (1, 64, (1, 0, 1), (0, 0, 1)),
+    "transposed": (100, 70, (5, 1, 130), (2, 75, 1)),
+    "stepped": (33, 17, (0, 100, 3), (7, 40, 2)),
+    "broadcast": (5, 32, (0, 0, 1), (0, 32, 1)),
+    "one": (1, 1, (9, 0, 1), (4, 0, 1)),
+}
+
+
+def reference_checksum(matrix):
+    raw = bytes(matrix.cpu().flatten().clone().as_strided((matrix.numel(),), (1,)).view(torch.uint8).tolist())
+    words = (int.from_bytes(raw[k : k + 4], "little") for k in range(0, len(raw), 4))
+    return sum(word * (2 * k + 1) for k, word in enumerate(words)) % 2**64
+
+
+def addresses(tensors):
+    return np.array([tensor.data_ptr() for tensor in tensors], dtype=np.int64)
+
+
+def case(kind, source_type, target_type, shift=0):
+    device = torch.device("cuda:0" if ON_GPU and kind is TableProgram else "cpu")
+    sources, targets, expected, copies, matrices = [], [], [], [], []
+    for number, (rows, columns, (at, *along), (to, *steps)) in enumerate(GEOMETRIES.values()):
+        noise = torch.rand(41_000) * 250 - 100 * (source_type != "uint8")
+        sources.append(
+            (noise * (1 << 40 if source_type == "int64" else 1)).to(device, getattr(torch, source_type))[
+                shift:
+            ]
+        )
+        targets.append(torch.full((41_000,), 7, dtype=getattr(torch, target_type), device=device))
+        expected.append(targets[-1].clone())
+        matrices.append(expected[-1].as_strided((rows, columns), steps, to))
+        matrices[-1].copy_(sources[-1].as_strided((rows, columns), along, at + shift))
+        source, target = (
+            View(number, source_type, at, tuple(along)),
+            View(number, target_type, to, tuple(steps)),
+        )
+        copies.append(Copy(("t",), rows, columns, source, target))
+    return device, sources, targets, expected, copies, matrices
+
+
+@pytest.mark.parametrize("kind", [TRITON, pytest.param(ViewProgram, id="torch")])
+@pytest.mark.parametrize(("source_type", "target_type"), PAIRS)
+def test_copies_and_checksums(kind, source_type, target_type):
+    device, sources, targets, expected, copies, matrices = case(kind, source_type, target_type)
+    program = kind(device, [copies[:3], [], copies[3:]], True, False)
+    program.bind(addresses(sources), addresses(targets))
+    program.run(0, lambda: None)
+    assert all(target.eq(7).all() for target in targets[3:]), "a batch ran another's copies"
+    program.run(1, lambda: None)
+    program.run(2, lambda: None)
+    assert [name for name, a, b in zip(GEOMETRIES, targets, expected, strict=True) if not a.equal(b)] == []
+
+    for read_back in (False, True):
+        summer = kind(device, [copies], False, read_back)
+        summer.bind(addresses(sources), addresses(targets))
+        summer.run(0, lambda: None)
+        summer.run(0, lambda: None)
+        assert summer.checksums().tolist() == [reference_checksum(matrix) for matrix in matrices]
+
+
+@pytest.mark.parametrize("kind", [TRITON, pytest.param(ViewProgram, id="torch")])
+def test_a_program_follows_its_buffers_to_other_addresses_and_alignments(kind):
+    program = None
+    for shift in (0, 0, 1):
+        device, sources, targets, expected, copies, _ = case(kind, "float32", "float32", shift)
+        program = program or kind(device, [copies], True, False)
+        program.bind(addresses(sources), addresses(targets))
+        program.run(0, lambda: None)
+        assert all(map(torch.equal, targets, expected))
+
+
+@pytest.mark.parametrize("shape", [(1, 700_001), (301, 1001), (3, 300_001)])
+def test_the_hosts_checksum_across_its_chunks(shape):
+    matrix = torch.randint(256, shape, dtype=torch.uint8)
+    view = View(0, "uint8", 0, (shape[1], 1))
+    summer = ViewProgram(torch.device("cpu"), [[Copy(("t",), *shape, view, view)]], False, False)
+    summer.bind(addresses([matrix]), addresses([matrix]))
+    summer.run(0, lambda: None)
+    assert summer.checksums().tolist() == [reference_checksum(matrix)]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        View(0, "float32", 1, (4, 1)),
+        View(0, "float32", -1, (4, 1)),
+        View(0, "float32", 8, (-4, 1)),
+        View(1, "float32", 0, (4, 1)),
+    ],
+)
+def test_a_copy_that_leaves_its_buffer_is_refused(view):
+    fitting = View(0, "float32", 0, (4, 1))
+    check_bounds([Copy(("w",), 3, 4, fitting, fitting)], "source", [48])
+    with fails("w reaches outside"):
+        check_bounds([Copy(("w",), 3, 4, view, fitting)], "source", [48])
