@@ -18,7 +18,7 @@ from changeover.errors import ChangeoverError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The generated task is learnt in a few large steps with short answers. Real data needs the opposite.
-_LR = {"sums": 2e-5, "data": 1e-6}
+_LR = {"sums": 1e-5, "data": 1e-6}
 _NEW_TOKENS = {"sums": 10, "data": 256}
 
 
@@ -43,7 +43,7 @@ def grpo(
     ] = None,
     temperature: Annotated[float, Option(help="Sampling temperature.")] = 1.0,
     lr: Annotated[
-        float | None, Option(help="AdamW's learning rate.", show_default="2e-5; 1e-6 with --data")
+        float | None, Option(help="AdamW's learning rate.", show_default="1e-5; 1e-6 with --data")
     ] = None,
     micro_batch: Annotated[
         int, Option(min=1, max=4096, help="Sequences in one forward pass of a trainer rank.")
@@ -92,6 +92,8 @@ def grpo(
         save=None if save is None else str(save),
     )
     note(f"Training {model} on {data or 'generated sums'}: {trainer_layout} into {engine_layout}")
+    # For the ranks' torch. On the CPU, page faults on fresh activations are otherwise a third of a step.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     size = trainer_layout.ranks
     with Ranks("changeover.cli.grpo.loop:train", job, size=size, device=device, timeout=timeout) as ranks:
         results = show(ranks.events(Status | Step), as_json)

@@ -1,5 +1,6 @@
 """One rank of a LocalEngine: `python -m` runs this, and it answers requests one at a time."""
 
+import os
 import traceback
 from typing import TYPE_CHECKING
 
@@ -103,6 +104,9 @@ def _explain(error: Exception) -> str:
 
 def main() -> None:
     channel, seat = meet_parent(Request)
+    # The engine shares its cores with a trainer. OpenMP threads that spin while one of them is descheduled
+    # make CPU generation several times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         request = channel.receive()
         worker = Worker(channel, seat, request)
