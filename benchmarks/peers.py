@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 import torch.multiprocessing  # teaches connections to pass tensors by handle
 
+from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.methods import TIMEOUT, ours
 
 PEERS = Path(__file__).parents[1] / ".peers"
@@ -30,12 +31,6 @@ def load(path):
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def gathered(trainer):
-    """A function that yields whole tensors. Listing them is left out of the time."""
-    state = trainer.state_dict()
-    return lambda: ((name, t.full_tensor() if hasattr(t, "full_tensor") else t) for name, t in state.items())
 
 
 def synchronize():
@@ -76,7 +71,7 @@ class Verl:
 
     @contextmanager
     def sending(self, trainer, rank, address):
-        sender, weights = self.module().BucketedWeightSender, gathered(trainer)
+        sender, weights = self.module().BucketedWeightSender, trainer.gathered
         handle, shm = f"ipc://{address}-{rank}", self.device_type == "cpu"
         yield lambda: asyncio.run(sender(handle, self.megabytes, shm).async_send_weights(weights()))
 
@@ -102,7 +97,7 @@ class Piped:
     @contextmanager
     def sending(self, trainer, rank, address):
         multiprocessing.current_process().authkey = str(Path(address).parent).encode()
-        weights = gathered(trainer)
+        weights = trainer.gathered
 
         def ship(batch):
             packed = self.pack(batch)
@@ -181,6 +176,6 @@ def everything(job, device_type):
         raise ValueError("the peers pair each trainer rank with one engine rank; give both sides as many")
     sizes = (256, 512, 1024, 2048) if device_type == "cuda" else (16, 64, 256)
     if device_type == "cpu":  # verl's shared-memory mode needs the largest tensor to fit in a bucket
-        largest = max(torch.Size(shape).numel() * 4 for shape, _ in job.shapes.values()) >> 20
+        largest = max(tensor.nbytes for _, tensor in Blueprint(job).checkpoint()) >> 20
         sizes = sorted({max(size, largest + 1) for size in sizes})
     return [*ours(job, device_type), *(Verl(size, device_type) for size in sizes), Flattened(), Handles()]

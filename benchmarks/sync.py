@@ -1,6 +1,7 @@
 """`changeover bench` with the peers in the same run: python -m benchmarks.sync --help"""
 
 import argparse
+import os
 
 import msgspec
 
@@ -10,7 +11,7 @@ from changeover.cli.bench.command import job_for, measure, show
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="2000x524")
-    parser.add_argument("--trainer", default="fsdp:dp=1")
+    parser.add_argument("--trainer", default="plain")
     parser.add_argument("--engine", default="local:tp=1")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--device")
@@ -19,6 +20,8 @@ def main():
     parser.add_argument("--only", nargs="*", default=[], help="the starts of the methods' names")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
+    # Both ends of verl's shared memory claim it, and Python then warns once for each sync.
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
     job = msgspec.structs.replace(
         job_for(args.model, args.trainer, args.engine, args.layers, args.repeats),
         methods="benchmarks.peers:everything",

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import ChangeoverError
+from changeover.errors import ChangeoverError
 
 if TYPE_CHECKING:
-    from .integrations.local import LocalEngine
-    from .sync.link import connect
-    from .sync.receiver import Receiver
-    from .sync.report import Report
-    from .sync.sender import Sender
+    from changeover.integrations.local import LocalEngine
+    from changeover.sync.link import connect
+    from changeover.sync.receiver import Receiver
+    from changeover.sync.report import Report
+    from changeover.sync.sender import Sender
 
 __all__ = ["ChangeoverError", "LocalEngine", "Receiver", "Report", "Sender", "connect"]
 

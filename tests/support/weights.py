@@ -19,9 +19,13 @@ def checkpoint(spec, version, device="cpu"):
         shape, dtype = form if form and isinstance(form[-1], torch.dtype) else (form, torch.float32)
         generator = torch.Generator().manual_seed(zlib.crc32(f"{version}{name}".encode()))
         if dtype.is_floating_point or dtype.is_complex:
-            values = torch.randn(shape, generator=generator, dtype=dtype if dtype.itemsize > 1 else None)
+            values = torch.randn(
+                shape, generator=generator, dtype=dtype if dtype.itemsize > 1 else None, device="cpu"
+            )
         else:
-            values = torch.randint(2 if dtype == torch.bool else 1 << 62, shape, generator=generator)
+            values = torch.randint(
+                2 if dtype == torch.bool else 1 << 62, shape, generator=generator, device="cpu"
+            )
         tensors[name] = values.to(dtype).to(device)
     return tensors
 

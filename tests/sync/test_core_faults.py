@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import changeover
+from changeover.transport import supply
+from changeover.transport.exports import Ring
 from tests.support.processes import Side, run
 from tests.support.weights import (
     VERSIONS,
@@ -396,17 +398,16 @@ def test_strided_views_on_both_sides_leave_their_neighbours_alone(address, devic
 def test_a_tensor_larger_than_the_ring(address, device, staging):
     spec = {"small": (3,), "large": (100, 101), "after": ((9,), torch.bfloat16)}
 
+    rings = []
+
+    class Counted(Ring):
+        def __init__(self, nbytes, *args, **kwargs):
+            rings.append(nbytes)
+            assert sum(rings) <= staging
+            super().__init__(nbytes, *args, **kwargs)
+
     def trainer(weights):
-        # Runs in the trainer's process: from here on, count what its rings take.
-        from changeover.transport import supply
-
-        def counting(nbytes, *args, ring=getattr(supply.Ring, "real", supply.Ring), **kwargs):
-            taken.append(nbytes)
-            assert sum(taken) <= staging
-            return ring(nbytes, *args, **kwargs)
-
-        taken, counting.real = [], counting.__kwdefaults__["ring"]
-        supply.Ring = counting
+        supply.Ring = Counted  # this runs in the trainer's process
         return weights | {"large": weights["large"].t().contiguous().t()}
 
     sync_exactly(

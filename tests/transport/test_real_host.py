@@ -23,7 +23,7 @@ def pretend_to_be_on(gpu):
 
 
 def exchange(address, trainer, engine, *, held=lambda rank: SPEC, on=("cpu", "cpu"), ranks=(1, 1), **options):
-    """Three exact syncs. `trainer` and `engine` first prepare each process. Returns each receiver's routes."""
+    """Three exact syncs, after `trainer` and `engine` prepare each process. Returns receivers' routes."""
 
     def train(rank):
         trainer(rank)

@@ -6,11 +6,11 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ..errors import ChangeoverError
-from ..layout.boxes import extent
-from ..layout.records import itemsize
-from ..plan.copies import MAX_ELEMENTS, Copy
-from .views import ViewProgram
+from changeover.errors import ChangeoverError
+from changeover.kernels.views import ViewProgram
+from changeover.layout.boxes import extent
+from changeover.layout.records import itemsize
+from changeover.plan.copies import MAX_ELEMENTS, Copy
 
 Tick = Callable[[], None]
 
@@ -42,7 +42,7 @@ def _program(
 ) -> Program:
     if device.type == "cpu":
         return ViewProgram(device, batches, store, read_back)
-    from .table import TableProgram
+    from changeover.kernels.table import TableProgram
 
     return TableProgram(device, batches, store, read_back)
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from ..layout.records import itemsize
-from ..plan.copies import Copy
-from .tiles import FIELDS, run_tiles
-from .views import ViewProgram
+from changeover.kernels.tiles import FIELDS, run_tiles
+from changeover.kernels.views import ViewProgram
+from changeover.layout.records import itemsize
+from changeover.plan.copies import Copy
 
 TILE_BYTES = 16 << 10
 CHECKSUM_TILE_BYTES = 32 << 10

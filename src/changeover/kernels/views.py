@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from ..layout.boxes import extent
-from ..layout.records import View, dtype_named, itemsize, storage_at
-from ..plan.copies import Copy
-from .checksum import checksum
+from changeover.kernels.checksum import checksum
+from changeover.layout.boxes import extent
+from changeover.layout.records import View, dtype_named, itemsize, storage_at
+from changeover.plan.copies import Copy
 
 _BYTES_PER_CALL = 256 << 20
 

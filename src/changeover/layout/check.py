@@ -5,16 +5,19 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from math import prod
 
 import torch
 
-from .boxes import counts
-from .recipe import Assign, Recipe, run_epilogue, run_fills
-from .records import Layout, Piece, Spec, dtype_named, tensor_on
-from .rehearsal import Rehearsal
-from .sandbox import Engine, same_bytes
+from changeover.layout.boxes import counts
+from changeover.layout.recipe import Assign, Recipe, run_epilogue, run_fills
+from changeover.layout.records import Layout, Piece, Spec, dtype_named, tensor_on
+from changeover.layout.rehearsal import Rehearsal
+from changeover.layout.sandbox import Engine, same_bytes
 
 Weights = Iterator[tuple[str, torch.Tensor]]
+_PERIOD = 1_000_003
+"""Synthetic values repeat, because drawing them is slow. No misplaced slice is off by this prime."""
 
 
 @dataclass
@@ -97,11 +100,13 @@ class Samples:
         dtype = dtype_named(spec.dtype)
         with torch._C._DisableTorchDispatch():
             generator = torch.Generator(self._device).manual_seed(seed)
-            drawn = dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.float32
-            values = torch.empty(spec.shape, dtype=drawn, device=self._device)
+            elements = prod(spec.shape)
+            drawn = torch.empty(min(elements, _PERIOD), device=self._device)
             if dtype.is_floating_point or dtype.is_complex:
-                return values.uniform_(-1, 1, generator=generator).to(dtype)
-            return values.random_(0, 2 if dtype == torch.bool else 100, generator=generator).to(dtype)
+                drawn.uniform_(-1, 1, generator=generator)
+            else:
+                drawn.random_(0, 2 if dtype == torch.bool else 100, generator=generator)
+            return drawn.to(dtype).repeat(-(-elements // _PERIOD))[:elements].view(spec.shape)
 
 
 def agrees(engine: Engine, group: Group, samples: Samples, fallback: list[str]) -> bool:

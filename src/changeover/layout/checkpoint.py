@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import ChangeoverError
+from changeover.errors import ChangeoverError
 
 MAX_INDEX_BYTES = 256 << 20
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .boxes import Box, Shape, Strides, counts, intersect, locate, restrict, subtract
+from changeover.layout.boxes import Box, Shape, Strides, counts, intersect, locate, restrict, subtract
 
 Scalar = bool | int | float | complex
 _WIDER = {

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from .boxes import Box, TooScattered, locate
-from .contents import Content, Origin
-from .inventory import Inventory
-from .records import Layout, Piece, Spec, View, dtype_name, dtype_named
-from .symbolic import META, Symbolic, Symbols
+from changeover.layout.boxes import Box, TooScattered, locate
+from changeover.layout.contents import Content, Origin
+from changeover.layout.inventory import Inventory
+from changeover.layout.records import Layout, Piece, Spec, View, dtype_name, dtype_named
+from changeover.layout.symbolic import META, Symbolic, Symbols
 
 Convert = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 

@@ -4,8 +4,8 @@ from itertools import product
 from math import prod
 from typing import TYPE_CHECKING
 
-from ..errors import ChangeoverError
-from .boxes import Box
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import Box
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

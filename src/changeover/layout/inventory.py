@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..errors import ChangeoverError
-from .boxes import Box, Shape, Strides, whole
-from .dtensor import local_boxes
-from .records import Layout, Piece, Region, Spec, View, region_of
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import Box, Shape, Strides, whole
+from changeover.layout.dtensor import local_boxes
+from changeover.layout.records import Layout, Piece, Region, Spec, View, region_of
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))

@@ -6,15 +6,15 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
-from ..errors import ChangeoverError, describe, some
-from .check import Group, Samples, agrees, groups_of
-from .inventory import local_of
-from .recipe import Recipe
-from .records import Layout, Spec
-from .rehearsal import Rehearsal
-from .sandbox import Engine, Sandbox
-from .symbolic import Symbolic
-from .trace import Trace
+from changeover.errors import ChangeoverError, describe, some
+from changeover.layout.check import Group, Samples, agrees, groups_of
+from changeover.layout.inventory import local_of
+from changeover.layout.recipe import Recipe
+from changeover.layout.records import Layout, Spec
+from changeover.layout.rehearsal import Rehearsal
+from changeover.layout.sandbox import Engine, Sandbox
+from changeover.layout.symbolic import Symbolic
+from changeover.layout.trace import Trace
 
 log = logging.getLogger("changeover")
 MAX_PASSES = 8

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from .contents import Scalar
-from .records import Layout, Region, tensor_on
+from changeover.layout.contents import Scalar
+from changeover.layout.records import Layout, Region, tensor_on
 
 Storages = Callable[[int], torch.UntypedStorage]
 

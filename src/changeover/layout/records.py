@@ -6,8 +6,8 @@ from typing import cast
 import msgspec
 import torch
 
-from ..errors import ChangeoverError
-from .boxes import Box, Shape, Strides, restrict
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import Box, Shape, Strides, restrict
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -8,10 +8,10 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
-from .inventory import local_of
-from .records import Region, region_of
-from .sandbox import Engine, Sandbox
-from .symbolic import SHAPE_ONLY, as_if_run, aten, is_view, tensors_in, written_by
+from changeover.layout.inventory import local_of
+from changeover.layout.records import Region, region_of
+from changeover.layout.sandbox import Engine, Sandbox
+from changeover.layout.symbolic import SHAPE_ONLY, as_if_run, aten, is_view, tensors_in, written_by
 
 _OVERWRITES = ("copy_", "fill_", "zero_", "index_put_", "index_copy_", "_index_put_impl_")
 

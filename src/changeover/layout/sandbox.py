@@ -12,10 +12,10 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .inventory import Inventory, is_dtensor, local_of
-from .records import region_of, tensor_on
-from .symbolic import Symbolic, is_composite
-from .threads import followed
+from changeover.layout.inventory import Inventory, is_dtensor, local_of
+from changeover.layout.records import region_of, tensor_on
+from changeover.layout.symbolic import Symbolic, is_composite
+from changeover.layout.threads import followed
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 Tick = Callable[[], None]

@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
-from .boxes import Box, Shape, TooScattered, dense_frame, dense_strides, whole
-from .contents import Constant, Content, Move, Node, Unknown, cast, roots_of
+from changeover.layout.boxes import Box, Shape, TooScattered, dense_frame, dense_strides, whole
+from changeover.layout.contents import Constant, Content, Move, Node, Unknown, cast, roots_of
 
 aten = torch.ops.aten
 META = torch.device("meta")

@@ -9,13 +9,33 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
-from ..errors import ChangeoverError
-from .boxes import TooScattered, dense_frame, dense_strides, extent, locate, whole
-from .contents import Constant, Content, Origin, Scalar, roots_of
-from .recipe import Assign, Recipe, Ref, Step, prune
-from .records import Layout, Piece, Region, Spec, View, dtype_name, dtype_named, itemsize, region_of
-from .sandbox import Engine, Sandbox
-from .symbolic import SHAPE_ONLY, Symbolic, Symbols, as_if_run, aten, is_view, tensors_in, uniform, written_by
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import TooScattered, dense_frame, dense_strides, extent, locate, whole
+from changeover.layout.contents import Constant, Content, Origin, Scalar, roots_of
+from changeover.layout.recipe import Assign, Recipe, Ref, Step, prune
+from changeover.layout.records import (
+    Layout,
+    Piece,
+    Region,
+    Spec,
+    View,
+    dtype_name,
+    dtype_named,
+    itemsize,
+    region_of,
+)
+from changeover.layout.sandbox import Engine, Sandbox
+from changeover.layout.symbolic import (
+    SHAPE_ONLY,
+    Symbolic,
+    Symbols,
+    as_if_run,
+    aten,
+    is_view,
+    tensors_in,
+    uniform,
+    written_by,
+)
 
 _OVERWRITES = (aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 

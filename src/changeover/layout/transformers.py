@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from .conversion import Convert
-from .inventory import unwrap
+from changeover.layout.conversion import Convert
+from changeover.layout.inventory import unwrap
 
 
 def conversions(module: object) -> Iterator[Convert]:

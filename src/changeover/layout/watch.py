@@ -7,14 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import ChangeoverError
-from .boxes import extent
-from .inventory import Inventory, is_dtensor
-from .records import itemsize
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import extent
+from changeover.layout.inventory import Inventory, is_dtensor
+from changeover.layout.records import itemsize
+
+_BATCH = 128
+"""Tensors are scattered over the heap. So few stay in the cache from one pass over them to the next."""
 
 
-def _geometry(tensors: list[torch.Tensor]) -> list[object]:
-    return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+def _geometry(tensors: list[Any]) -> list[object]:
+    return [
+        isinstance(t, torch.Tensor) and (type(t), t.shape, t.stride(), t.dtype, t.device) for t in tensors
+    ]
 
 
 def _guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
@@ -27,6 +32,19 @@ def _guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except (AttributeError, TypeError):
         return lambda *_: False
+
+
+class _Batch:
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._geometry, self._guard = _geometry(tensors), _guard(tensors)
+
+    def matches(self, tensors: list[torch.Tensor]) -> bool:
+        if self._guard(*tensors):
+            return True
+        if _geometry(tensors) != self._geometry:
+            return False
+        self._guard = _guard(tensors)
+        return True
 
 
 class Watch:
@@ -44,10 +62,9 @@ class Watch:
         self._length = sum(map(len, inventory.containers))
 
         held = list(map(getitem, *self._slots))
-        self._types = list(map(type, held))
         self._shards = [(i, t._spec) for i, t in enumerate(held) if is_dtensor(t)]
         tensors = self._tensors() or []
-        self._geometry, self._guard = _geometry(tensors), _guard(tensors)
+        self._batches = [_Batch(tensors[start : start + _BATCH]) for start in range(0, len(tensors), _BATCH)]
         self._pointers: list[int] | None = None
         views = [e.local.view for e in entries]
         self._filled = np.array([0 not in e.local.size for e in entries], dtype=bool)
@@ -70,11 +87,12 @@ class Watch:
         tensors = self._tensors()
         if tensors is None:
             return None
-        if not self._guard(*tensors):
-            if _geometry(tensors) != self._geometry:
+        pointers: list[int] = []
+        for number, batch in enumerate(self._batches):
+            part = tensors[number * _BATCH : (number + 1) * _BATCH]
+            if not batch.matches(part):
                 return None
-            self._guard = _guard(tensors)
-        pointers = list(map(torch.Tensor.data_ptr, tensors))
+            pointers += map(torch.Tensor.data_ptr, part)
         if pointers != self._pointers:
             bases = np.array(pointers, dtype=np.int64)[self._filled] - self._offsets
             addresses = self._inventory.addresses.copy()
@@ -96,11 +114,9 @@ class Watch:
             return None
         if not same_modules or sum(map(len, self._inventory.containers)) != self._length:
             return None
-        if list(map(type, held)) != self._types:
-            return None
         for index, spec in self._shards:
             shard = held[index]
-            if shard._spec is not spec and shard._spec != spec:
+            if (found := getattr(shard, "_spec", None)) is not spec and found != spec:
                 return None
             held[index] = shard._local_tensor
         return held

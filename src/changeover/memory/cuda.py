@@ -1,5 +1,7 @@
 """The CUDA driver calls that torch doesn't offer. Each runs in the context of a GPU that is ours."""
 
+import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -7,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ChangeoverError
+from changeover.errors import ChangeoverError
 
 
 class DriverError(ChangeoverError):
@@ -136,26 +138,30 @@ class Fence:
     """Marks work on a GPU, and is polled, because the driver's own waits have no deadline."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._query = device, _driver().cuEventQuery
+        driver = _driver()
+        self.device, self._query = device, driver.cuEventQuery
         with current(device):
-            self._event = _call("cuEventCreate", _driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            self._event = _call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        weakref.finalize(self, _destroy_event, os.getpid(), self._event)
 
-    def after_stream(self) -> None:
-        """Mark what has been queued on torch's current stream."""
-        _call("cuEventRecord", self._event, torch.cuda.current_stream(self._device).cuda_stream)
-
-    def after_everything(self) -> None:
-        """Mark what this process has queued on any stream."""
-        try:
-            _call("cuCtxRecordEvent", _context(self._device.index), self._event)
-        except (RuntimeError, AttributeError):  # before CUDA 12.5
-            torch.cuda.synchronize(self._device)
+    def record(self, all_streams: bool) -> None:
+        """Mark what has been queued on torch's current stream, or on any stream of this process."""
+        with current(self.device):
+            if not all_streams:
+                _call("cuEventRecord", self._event, torch.cuda.current_stream(self.device).cuda_stream)
+                return
+            try:
+                _call("cuCtxRecordEvent", _context(self.device.index), self._event)
+            except (RuntimeError, AttributeError):  # before CUDA 12.5
+                torch.cuda.synchronize(self.device)
 
     def passed(self) -> bool:
         (status,) = self._query(self._event)
         if status and status != _driver().CUresult.CUDA_ERROR_NOT_READY:
-            raise DriverError(f"{uuid(self._device.index)} reports {status.name}; restart this process")
+            raise DriverError(f"{uuid(self.device.index)} reports {status.name}; restart this process")
         return not status
 
-    def close(self) -> None:
-        _driver().cuEventDestroy(self._event)
+
+def _destroy_event(pid: int, event: Any) -> None:
+    if os.getpid() == pid:
+        _driver().cuEventDestroy(event)

@@ -1,14 +1,14 @@
 """The devices that a rank's tensors are on: their names, and waiting for them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from ..errors import ChangeoverError
-from ..plan.routes import HOST
-from . import cuda
+from changeover.errors import ChangeoverError
+from changeover.memory import cuda
+from changeover.plan.routes import HOST
 
 _SPIN_SECONDS = 0.2
 
@@ -22,38 +22,53 @@ def identify(device: torch.device) -> str:
     raise ChangeoverError(f"tensors on {device} aren't supported; put them on a CUDA GPU or on the CPU")
 
 
+class Mark:
+    """A point in the GPUs' queues. With no GPU, it has always been passed."""
+
+    def __init__(self, fences: list[cuda.Fence], spare: list[list[cuda.Fence]], timeout: float) -> None:
+        self._fences, self._spare, self._timeout, self._start = fences, spare, timeout, time.monotonic()
+
+    def passed(self) -> bool:
+        for fence in self._fences:
+            if not fence.passed():
+                if time.monotonic() - self._start > self._timeout:
+                    raise ChangeoverError(
+                        f"{identify(fence.device)} hasn't finished its queued work in {self._timeout:g} s; "
+                        "look for a hung kernel or collective, or raise the timeout"
+                    )
+                return False
+        if self._fences:
+            self._spare.append(self._fences)
+            self._fences = []
+        return True
+
+    @property
+    def pause(self) -> float:
+        """How long to sleep before asking again. A sleep costs more than most kernels take."""
+        return 0.001 if time.monotonic() - self._start > _SPIN_SECONDS else 0
+
+
 class Devices:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.names = {device: identify(device) for device in devices}
         self.named = {name: device for device, name in self.names.items()}
         self.gpus = [device for device in self.names if device.type == "cuda"]
-        self._fences = [cuda.Fence(device) for device in self.gpus]
+        self._spare: list[list[cuda.Fence]] = []
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Have one of our own GPUs current, so that nothing falls back on GPU 0."""
-        with ExitStack() as stack:
-            for device in self.gpus[:1]:
-                stack.enter_context(cuda.current(device))
-            yield
+        return cuda.current(self.gpus[0]) if self.gpus else nullcontext()
+
+    def mark(self, timeout: float, *, all_streams: bool = False) -> Mark:
+        """Mark the work queued so far."""
+        fences = self._spare.pop() if self._spare else [cuda.Fence(device) for device in self.gpus]
+        for fence in fences:
+            fence.record(all_streams)
+        return Mark(fences, self._spare, timeout)
 
     def wait(self, tick: Callable[[], None], timeout: float, *, all_streams: bool = False) -> None:
-        """Return once the work queued so far is done."""
-        start = time.monotonic()
-        for device, fence in zip(self.gpus, self._fences, strict=True):
-            with cuda.current(device):
-                fence.after_everything() if all_streams else fence.after_stream()
-                while not fence.passed():
-                    tick()
-                    waited = time.monotonic() - start
-                    if waited > timeout:
-                        raise ChangeoverError(
-                            f"{self.names[device]} hasn't finished its queued work in {timeout:g} s; "
-                            "look for a hung kernel or collective, or raise the timeout"
-                        )
-                    if waited > _SPIN_SECONDS:
-                        time.sleep(0.001)
-
-    def close(self) -> None:
-        while self._fences:
-            self._fences.pop().close()
+        mark = self.mark(timeout, all_streams=all_streams)
+        while not mark.passed():
+            tick()
+            if mark.pause:
+                time.sleep(mark.pause)

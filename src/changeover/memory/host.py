@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ..errors import ChangeoverError
+from changeover.errors import ChangeoverError
 
 _ALIGNMENT = 64
 _CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import product
 
-from ..layout.boxes import Shape, merge_dims
-from ..layout.records import Record, View, itemsize
+from changeover.layout.boxes import Shape, merge_dims
+from changeover.layout.records import Record, View, itemsize
 
 MAX_ELEMENTS = 1 << 28
 """A copy's indices stay well within 32 bits, and one copy never holds up a sign of progress for long."""

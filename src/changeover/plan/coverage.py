@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from math import gcd, prod
 
-from ..errors import ChangeoverError, some
-from ..layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, volume, whole
-from ..layout.records import Piece, Region, itemsize
-from .manifest import Manifest
+from changeover.errors import ChangeoverError, some
+from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, volume, whole
+from changeover.layout.records import Piece, Region, itemsize
+from changeover.plan.manifest import Manifest
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:

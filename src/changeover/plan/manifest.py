@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..errors import ChangeoverError
-from ..layout.boxes import Box
-from ..layout.records import Layout, Piece, Spec
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import Box
+from changeover.layout.records import Layout, Piece, Spec
 
 MAX_DIMENSIONS = 16
 MAX_ELEMENTS = 1 << 40

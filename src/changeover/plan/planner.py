@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
-from ..errors import ChangeoverError
-from ..layout.boxes import Box, carve, counts, show, volume
-from ..layout.records import Layout, Piece, itemsize
-from .copies import Copy, copies_of, merge
-from .manifest import Manifest
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import Box, carve, counts, show, volume
+from changeover.layout.records import Layout, Piece, itemsize
+from changeover.plan.copies import Copy, copies_of, merge
+from changeover.plan.manifest import Manifest
 
 Distance = Callable[[int, int, int], int]
 """How costly it is to read a trainer rank's buffer into a local buffer. Lower is nearer."""

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from ..layout.records import Record
+from changeover.layout.records import Record
 
 Route = Literal["direct", "staged", "relay", "host"]
 """direct: the engine reads the source. staged: it reads a ring beside the source. relay: it reads the

@@ -6,9 +6,9 @@ the target's dtypes: values are cast as they are packed.
 
 from collections.abc import Iterable, Iterator
 
-from ..layout.records import View, itemsize
-from .copies import Copy
-from .routes import ALIGNMENT, SLOTS, Lane
+from changeover.layout.records import View, itemsize
+from changeover.plan.copies import Copy
+from changeover.plan.routes import ALIGNMENT, SLOTS, Lane
 
 
 def _padded(copy: Copy) -> int:

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..errors import ChangeoverError, describe, some
-from ..layout.boxes import Box, dense_strides, whole
-from ..layout.conversion import converted_layout
-from ..layout.inventory import Buffer, Inventory, reshard
-from ..layout.learn import learn
-from ..layout.recipe import Recipe, run_epilogue, run_fills
-from ..layout.records import Layout, Piece, View, dtype_named, itemsize, storage_at
-from ..layout.sandbox import Engine, Loader, same_bytes
-from ..layout.transformers import conversions
-from ..layout.watch import Watch
-from ..plan.coverage import prove_written
-from ..plan.manifest import Manifest
-from ..plan.planner import wanted_pieces
+from changeover.errors import ChangeoverError, describe, some
+from changeover.layout.boxes import Box, dense_strides, whole
+from changeover.layout.conversion import converted_layout
+from changeover.layout.inventory import Buffer, Inventory, reshard
+from changeover.layout.learn import learn
+from changeover.layout.recipe import Recipe, run_epilogue, run_fills
+from changeover.layout.records import Layout, Piece, View, dtype_named, itemsize, storage_at
+from changeover.layout.sandbox import Engine, Loader, same_bytes
+from changeover.layout.transformers import conversions
+from changeover.layout.watch import Watch
+from changeover.plan.coverage import prove_written
+from changeover.plan.manifest import Manifest
+from changeover.plan.planner import wanted_pieces
 
 
 class Destination:

@@ -7,19 +7,20 @@ from functools import cache
 import msgspec
 from torch import nn
 
-from ..errors import ChangeoverError
-from ..kernels.program import check_bounds
-from ..layout.sandbox import Loader
-from ..memory.devices import Devices
-from ..plan.copies import Copy
-from ..plan.manifest import Manifest
-from ..plan.planner import plan
-from ..plan.routes import HOST, Lane, Topology, relay_ranks
-from ..plan.stream import stream_bytes
-from ..transport.endpoint import Address
-from ..transport.imports import reaches
-from ..transport.intake import Intake
-from ..transport.messages import (
+from changeover.errors import ChangeoverError
+from changeover.kernels.program import check_bounds
+from changeover.layout.sandbox import Loader
+from changeover.memory.devices import Devices
+from changeover.plan.copies import Copy
+from changeover.plan.manifest import Manifest
+from changeover.plan.planner import plan
+from changeover.plan.routes import HOST, Lane, Topology, relay_ranks
+from changeover.plan.stream import stream_bytes
+from changeover.sync.destination import Destination
+from changeover.transport.endpoint import Address
+from changeover.transport.imports import reaches
+from changeover.transport.intake import Intake
+from changeover.transport.messages import (
     PROTOCOL,
     Begin,
     Checked,
@@ -35,9 +36,8 @@ from ..transport.messages import (
     Written,
     decode_offers,
 )
-from ..transport.peer import Peer
-from ..transport.switchboard import Switchboard
-from .destination import Destination
+from changeover.transport.peer import Peer
+from changeover.transport.switchboard import Switchboard
 
 
 class EngineRank:
@@ -94,7 +94,6 @@ class EngineRank:
 
     def close(self) -> None:
         self.forget_plan()
-        self._devices.close()
         self._destination = None
 
     def _check(self) -> Checked:
@@ -117,7 +116,6 @@ class EngineRank:
         if self._destination is None or not self._destination.suits(manifest):
             self._destination = None
             destination = Destination(self._module, self._load, manifest, self._frozen, self._board.tick)
-            self._devices.close()
             self._devices = Devices(destination.devices())
             self._destination = destination
         with self._devices.current():

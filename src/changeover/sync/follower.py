@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import describe
-from ..transport.endpoint import Address
-from ..transport.messages import Failed, Hello, Message, Ready
-from ..transport.peer import Peer
-from ..transport.switchboard import PeerError, Switchboard
+from changeover.errors import describe
+from changeover.transport.endpoint import Address
+from changeover.transport.messages import Failed, Hello, Message, Ready
+from changeover.transport.peer import Peer
+from changeover.transport.switchboard import PeerError, Switchboard
 
 M = TypeVar("M", bound=Message)
 

@@ -11,15 +11,15 @@ from typing import TypeVar
 
 import msgspec
 
-from ..errors import ChangeoverError, describe
-from ..plan.coverage import prove_used
-from ..plan.manifest import Manifest
-from ..plan.routes import relay_ranks, share_rings
-from ..transport import messages as m
-from ..transport.peer import Peer
-from ..transport.switchboard import PeerError, Switchboard
-from .roster import Meeting, Replica, Roster
-from .trainer import TrainerRank
+from changeover.errors import ChangeoverError, describe
+from changeover.plan.coverage import prove_used
+from changeover.plan.manifest import Manifest
+from changeover.plan.routes import relay_ranks, share_rings
+from changeover.sync.roster import Meeting, Replica, Roster
+from changeover.sync.trainer import TrainerRank
+from changeover.transport import messages as m
+from changeover.transport.peer import Peer
+from changeover.transport.switchboard import PeerError, Switchboard
 
 M = TypeVar("M", bound=m.Message)
 

@@ -10,8 +10,8 @@ from typing import Self
 
 import torch.distributed as dist
 
-from ..errors import ChangeoverError, describe
-from ..transport.switchboard import PeerError, Switchboard
+from changeover.errors import ChangeoverError, describe
+from changeover.transport.switchboard import PeerError, Switchboard
 
 
 def seconds(name: str, value: object) -> float:

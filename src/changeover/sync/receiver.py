@@ -6,16 +6,25 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ..errors import ChangeoverError
-from ..layout.inventory import unwrap
-from ..layout.sandbox import Loader
-from ..transport.endpoint import Address
-from ..transport.messages import MAX_RANKS, PROTOCOL, Commit, Committed, Hello, Message, Offers, Ready
-from ..transport.switchboard import Switchboard
-from .engine import EngineRank
-from .follower import Follower
-from .party import Party, patterns, process_group, seconds, whole_number
-from .report import Report
+from changeover.errors import ChangeoverError
+from changeover.layout.inventory import unwrap
+from changeover.layout.sandbox import Loader
+from changeover.sync.engine import EngineRank
+from changeover.sync.follower import Follower
+from changeover.sync.party import Party, patterns, process_group, seconds, whole_number
+from changeover.sync.report import Report
+from changeover.transport.endpoint import Address
+from changeover.transport.messages import (
+    MAX_RANKS,
+    PROTOCOL,
+    Commit,
+    Committed,
+    Hello,
+    Message,
+    Offers,
+    Ready,
+)
+from changeover.transport.switchboard import Switchboard
 
 
 class Receiver(Party):

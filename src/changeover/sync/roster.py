@@ -3,11 +3,11 @@
 import time
 from dataclasses import dataclass, field
 
-from ..errors import some
-from ..transport import endpoint
-from ..transport.messages import PROTOCOL, Failed, Ready
-from ..transport.peer import Peer
-from ..transport.switchboard import PeerError, Switchboard
+from changeover.errors import some
+from changeover.transport import endpoint
+from changeover.transport.messages import PROTOCOL, Failed, Ready
+from changeover.transport.peer import Peer
+from changeover.transport.switchboard import PeerError, Switchboard
 
 
 @dataclass(eq=False)

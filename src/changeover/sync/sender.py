@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
-from ..errors import ChangeoverError
-from ..transport.endpoint import Address
-from ..transport.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
-from ..transport.switchboard import Switchboard
-from .follower import Follower
-from .leader import Leader
-from .party import Party, patterns, process_group, seconds, whole_number
-from .report import Report
-from .roster import Roster
-from .source import Model, opener
-from .trainer import Settings, TrainerRank
+from changeover.errors import ChangeoverError
+from changeover.sync.follower import Follower
+from changeover.sync.leader import Leader
+from changeover.sync.party import Party, patterns, process_group, seconds, whole_number
+from changeover.sync.report import Report
+from changeover.sync.roster import Roster
+from changeover.sync.source import Model, opener
+from changeover.sync.trainer import Settings, TrainerRank
+from changeover.transport.endpoint import Address
+from changeover.transport.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
+from changeover.transport.switchboard import Switchboard
 
 
 class Sender(Party):

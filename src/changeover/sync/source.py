@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..errors import ChangeoverError
-from ..layout.checkpoint import Checkpoint
-from ..layout.conversion import converted_layout
-from ..layout.inventory import Inventory, reshard
-from ..layout.records import Layout
-from ..layout.transformers import conversions
-from ..layout.watch import Watch
-from ..plan.coverage import matches
+from changeover.errors import ChangeoverError
+from changeover.layout.checkpoint import Checkpoint
+from changeover.layout.conversion import converted_layout
+from changeover.layout.inventory import Inventory, reshard
+from changeover.layout.records import Layout
+from changeover.layout.transformers import conversions
+from changeover.layout.watch import Watch
+from changeover.plan.coverage import matches
 
 Model = nn.Module | Mapping[str, torch.Tensor] | str | os.PathLike[str]
 Holder = nn.Module | Mapping[str, torch.Tensor]

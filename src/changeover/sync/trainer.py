@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..errors import ChangeoverError
-from ..kernels.program import check_bounds
-from ..memory.devices import Devices
-from ..plan.routes import HOST
-from ..transport.exports import Exports, Ring, make_probe, process_name
-from ..transport.messages import (
+from changeover.errors import ChangeoverError
+from changeover.kernels.program import check_bounds
+from changeover.memory.devices import Devices
+from changeover.plan.routes import HOST
+from changeover.sync.source import Holder, Source
+from changeover.transport.exports import Exports, Ring, make_probe, process_name
+from changeover.transport.messages import (
     Begin,
     Checked,
     Describe,
@@ -26,11 +27,10 @@ from ..transport.messages import (
     Schedule,
     Sent,
 )
-from ..transport.peer import Peer
-from ..transport.relay import Relay
-from ..transport.supply import Supply
-from ..transport.switchboard import Switchboard
-from .source import Holder, Source
+from changeover.transport.peer import Peer
+from changeover.transport.relay import Relay
+from changeover.transport.supply import Supply
+from changeover.transport.switchboard import Switchboard
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,6 @@ class TrainerRank:
             self._relay.close(failed=False)
         while self._probes:
             self._probes.popitem()[1][0].close()
-        self._devices.close()
         self._source, self._exports = None, Exports()
 
     def _check(self) -> Checked:
@@ -119,7 +118,6 @@ class TrainerRank:
         for entry in inventory.entries:
             if before.get(entry.name) not in (None, inventory.addresses[entry.local.view.buffer]):
                 self._movers.add(entry.name)
-        self._devices.close()
         self._devices = Devices({b.device for b in inventory.buffers if b.device.type != "meta"})
         self._source = source
         return inventory.addresses

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import ChangeoverError
+from changeover.errors import ChangeoverError
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 
-from ..layout.records import storage_at
-from ..memory import cuda, host
-from .messages import Probe, Segment
+from changeover.layout.records import storage_at
+from changeover.memory import cuda, host
+from changeover.transport.messages import Probe, Segment
 
 _NONCE = secrets.token_hex(8)
 

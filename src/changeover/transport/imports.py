@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from ..memory import cuda, host
-from .exports import bytes_at, process_name
-from .messages import Probe, Segment
+from changeover.memory import cuda, host
+from changeover.transport.exports import bytes_at, process_name
+from changeover.transport.messages import Probe, Segment
 
 
 class Imports:

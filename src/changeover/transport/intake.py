@@ -1,21 +1,21 @@
 """An engine rank's part in one plan: it maps what it reads, runs its copies and checks the result."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ..errors import ChangeoverError, some
-from ..kernels.program import Program, check_bounds, checksummer, copier
-from ..layout.records import View
-from ..memory.devices import Devices
-from ..plan.copies import Copy
-from ..plan.routes import SLOTS, Lane
-from ..plan.stream import unpacking
-from .imports import Imports, close_all
-from .messages import Attach, Drained, Filled, Sums
-from .peer import Peer
-from .switchboard import PeerError, Switchboard
+from changeover.errors import ChangeoverError, some
+from changeover.kernels.program import Program, check_bounds, checksummer, copier
+from changeover.layout.records import View
+from changeover.memory.devices import Devices, Mark
+from changeover.plan.copies import Copy
+from changeover.plan.routes import SLOTS, Lane
+from changeover.plan.stream import unpacking
+from changeover.transport.imports import Imports, close_all
+from changeover.transport.messages import Attach, Drained, Filled, Sums
+from changeover.transport.peer import Peer
+from changeover.transport.switchboard import PeerError, Switchboard
 
 
 class Intake:
@@ -62,35 +62,45 @@ class Intake:
         board = self._board
         for program in self._direct:
             program.run(0, board.tick)
-        done = dict.fromkeys(self._staged, 0)
-        while pending := {lane.via for lane, _ in self._staged.values() if done[lane.number] < lane.rounds}:
-            filled = board.wait(lambda: self._filled(pending))
-            for rank, message in filled:
-                lane, program = self._staged[message.lane]
-                if (rank, message.round) != (lane.via, done[lane.number]):
-                    raise ChangeoverError(f"trainer rank {rank} filled a slot out of order; sync again")
-                program.run(message.round, board.tick)
-                done[lane.number] += 1
-            self._devices.wait(board.tick, board.timeout)
-            for rank, message in filled:
-                if message.round + SLOTS < self._staged[message.lane][0].rounds:  # else nobody is waiting
-                    self._links[rank].send(Drained(message.lane, message.round))
+        self._drain_rings()
         if self._summers:
             self._verify()
 
     def close(self) -> None:
         self._imports.close()
 
-    def _filled(self, ranks: set[int]) -> list[tuple[int, Filled]] | None:
-        """At most one slot from each rank, so that each gets its slot back as soon as possible."""
-        found = []
+    def _drain_rings(self) -> None:
+        """Unpack each slot as soon as it is full, and give it back as soon as that has run."""
+        board, taken = self._board, dict.fromkeys(self._staged, 0)
+        in_flight: deque[tuple[int, Filled, Mark]] = deque()
+        left: Counter[int] = Counter()
+        for lane, _ in self._staged.values():
+            left[lane.via] += lane.rounds
+        while left.total() or in_flight:
+            if in_flight and in_flight[0][2].passed():
+                rank, filled, _ = in_flight.popleft()
+                self._links[rank].send(Drained(filled.lane, filled.round))
+            elif found := self._next_filled(rank for rank, count in left.items() if count):
+                rank, filled = found
+                lane, program = self._staged[filled.lane]
+                if (rank, filled.round) != (lane.via, taken[lane.number]):
+                    raise ChangeoverError(f"trainer rank {rank} filled a slot out of order; sync again")
+                program.run(filled.round, board.tick)
+                taken[lane.number] += 1
+                left[rank] -= 1
+                if filled.round + SLOTS < lane.rounds:  # else nobody is waiting for the slot
+                    in_flight.append((rank, filled, self._devices.mark(board.timeout)))
+            else:
+                board.idle(in_flight[0][2].pause if in_flight else None)
+
+    def _next_filled(self, ranks: Iterable[int]) -> tuple[int, Filled] | None:
         for rank in ranks:
             answer = self._board.poll(self._links[rank], Filled)
             if isinstance(answer, str):
                 raise PeerError(answer)
             if answer is not None:
-                found.append((rank, answer))
-        return found or None
+                return rank, answer
+        return None
 
     def _verify(self) -> None:
         for summer, _ in self._summers:

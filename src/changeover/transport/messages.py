@@ -19,10 +19,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ..layout.boxes import Box
-from ..layout.records import Layout, Record
-from ..plan.copies import Copy
-from ..plan.routes import Lane
+from changeover.layout.boxes import Box
+from changeover.layout.records import Layout, Record
+from changeover.plan.copies import Copy
+from changeover.plan.routes import Lane
 
 PROTOCOL = 1
 MAX_RANKS = 1 << 16

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..errors import ChangeoverError
-from .messages import PROTOCOL, Bye, Hello, Message, Pulse, decode, encode
+from changeover.errors import ChangeoverError
+from changeover.transport.messages import PROTOCOL, Bye, Hello, Message, Pulse, decode, encode
 
 MAX_MESSAGE_BYTES = 1 << 30
 _MAX_HELLO_BYTES = 4096

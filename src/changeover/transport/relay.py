@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..errors import ChangeoverError, describe
-from .switchboard import Switchboard
+from changeover.errors import ChangeoverError, describe
+from changeover.transport.switchboard import Switchboard
 
 Transfers = Sequence[tuple[torch.Tensor, int]]
 

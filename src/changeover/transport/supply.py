@@ -1,23 +1,23 @@
 """A trainer rank's part in one plan: it shares its sources, fills its rings and takes checksums."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
 
-from ..errors import ChangeoverError
-from ..kernels.program import Program, checksummer, copier
-from ..layout.records import View
-from ..memory.devices import Devices
-from ..plan.copies import Copy
-from ..plan.routes import SLOTS, Lane
-from ..plan.stream import packing, stream_bytes
-from .exports import Exports, Parcel, Ring, bytes_at
-from .messages import Attach, Drained, Filled, Sums
-from .peer import Peer
-from .relay import Relay
-from .switchboard import Switchboard
+from changeover.errors import ChangeoverError
+from changeover.kernels.program import Program, checksummer, copier
+from changeover.layout.records import View
+from changeover.memory.devices import Devices, Mark
+from changeover.plan.copies import Copy
+from changeover.plan.routes import SLOTS, Lane
+from changeover.plan.stream import packing, stream_bytes
+from changeover.transport.exports import Exports, Parcel, Ring, bytes_at
+from changeover.transport.messages import Attach, Drained, Filled, Sums
+from changeover.transport.peer import Peer
+from changeover.transport.relay import Relay
+from changeover.transport.switchboard import Switchboard
 
 _NOWHERE = np.zeros(0, dtype=np.int64)
 
@@ -89,21 +89,7 @@ class Supply:
     def run(self, readers: Collection[int]) -> dict[int, str]:
         """One step. Returns the readers that failed on the way; the others aren't held up by them."""
         board = self._board
-        lost: dict[int, str] = {}
-        served = [lane for lane in self._rings if lane.via == self._rank and lane.reader in readers]
-        for round_ in range(max((lane.rounds for lane in self._rings), default=0)):
-            due = [lane for lane in served if round_ < lane.rounds and lane.reader not in lost]
-            if round_ >= SLOTS:
-                lost |= self._await_slots(due, round_ - SLOTS)
-            for packer, rounds in self._packers:
-                if round_ < rounds:
-                    packer.run(round_, board.tick)
-            if self._relay is not None:
-                self._exchange(self._relay, round_)
-            self._devices.wait(board.tick, board.timeout)
-            for lane in due:
-                self._links[lane.reader].send(Filled(lane.number, round_))
-
+        lost = self._fill_rings(readers) if self._rings else {}
         for summer, _ in self._summers:
             summer.run(0, board.tick)
         if self._summers:
@@ -121,17 +107,48 @@ class Supply:
         while self._rings:
             self._rings.popitem()[1].close()
 
-    def _await_slots(self, lanes: list[Lane], round_: int) -> dict[int, str]:
-        """Wait until each lane's reader is done with a round. It acknowledges in the order of Filled."""
+    def _fill_rings(self, readers: Collection[int]) -> dict[int, str]:
+        """Pack into each slot as soon as it is free, and announce it as soon as it is full.
+
+        Packing never waits for the previous pack, so the GPU always has work queued. Where both sides share
+        a GPU, it then switches between their contexts once a ring, not once a slot.
+        """
+        board, rounds = self._board, max(lane.rounds for lane in self._rings)
+        served = [lane for lane in self._rings if lane.via == self._rank and lane.reader in readers]
+        drained = {(lane.reader, lane.number): 0 for lane in served}
         lost: dict[int, str] = {}
-        for lane in lanes:
-            if lane.reader not in lost:
-                link = self._links[lane.reader]
-                answers, failures = self._board.gather([link], Drained)
-                if failures:
-                    lost[lane.reader] = failures[link]
-                elif answers[link] != Drained(lane.number, round_):
-                    lost[lane.reader] = f"{link.name} acknowledged a slot out of order; sync again"
+        in_flight: deque[tuple[int, Mark]] = deque()
+        packed = 0
+
+        def due(round_: int) -> list[Lane]:
+            return [lane for lane in served if round_ < lane.rounds and lane.reader not in lost]
+
+        def is_free(lane: Lane) -> bool:
+            while drained[lane.reader, lane.number] <= packed - SLOTS:
+                answer = board.poll(self._links[lane.reader], Drained)
+                if answer is None:
+                    return False
+                if isinstance(answer, str):
+                    lost[lane.reader] = answer
+                    break
+                drained[lane.reader, answer.lane] = answer.round + 1
+            return True
+
+        while packed < rounds or in_flight:
+            if in_flight and in_flight[0][1].passed():
+                round_, _ = in_flight.popleft()
+                for lane in due(round_):
+                    self._links[lane.reader].send(Filled(lane.number, round_))
+            elif packed < rounds and len(in_flight) < SLOTS and all(map(is_free, due(packed))):
+                for packer, batches in self._packers:
+                    if packed < batches:
+                        packer.run(packed, board.tick)
+                if self._relay is not None:
+                    self._exchange(self._relay, packed)
+                in_flight.append((packed, self._devices.mark(board.timeout)))
+                packed += 1
+            else:
+                board.idle(in_flight[0][1].pause if in_flight else None)
         return lost
 
     def _exchange(self, relay: Relay, round_: int) -> None:

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ..errors import ChangeoverError
-from . import endpoint
-from .messages import Bye, Failed, Message, Pulse
-from .peer import Peer
+from changeover.errors import ChangeoverError
+from changeover.transport import endpoint
+from changeover.transport.messages import Bye, Failed, Message, Pulse
+from changeover.transport.peer import Peer
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -97,12 +97,16 @@ class Switchboard:
     def wait(self, ready: Callable[[], T | None], poll: float | None = None) -> T:
         """Pump until `ready` gives something. It must give up by a deadline, as `trouble` does."""
         while (result := ready()) is None:
-            for peer in self.vital:
-                if reason := self.trouble(peer, awaited=False):
-                    raise PeerError(reason)
-            self.tick()
-            self.pump(self._interval if poll is None else poll)
+            self.idle(poll)
         return result
+
+    def idle(self, seconds: float | None = None) -> None:
+        """One round of any wait. It ends early if a message comes."""
+        for peer in self.vital:
+            if reason := self.trouble(peer, awaited=False):
+                raise PeerError(reason)
+        self.tick()
+        self.pump(self._interval if seconds is None else seconds)
 
     def poll(self, peer: Peer, kind: type[M]) -> M | str | None:
         """The peer's next message, or why none will come, or None for "not yet"."""

@@ -11,11 +11,10 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ...errors import ChangeoverError
-from ..layouts import parse_layout
-from ..ranks import Ranks
-from .job import Job, Result
-from .shapes import PRESETS, shapes_of
+from changeover.cli.bench.job import PRESETS, Job, Result
+from changeover.cli.layouts import parse_layout
+from changeover.cli.ranks import Ranks
+from changeover.errors import ChangeoverError
 
 _SIDES = "changeover.cli.bench.sides"
 _TIMEOUT = 3600
@@ -29,7 +28,7 @@ def bench(
             "or hub name. Only its shapes are used."
         ),
     ] = "2000x524",
-    trainer: Annotated[str, typer.Option(help="The trainer's layout: fsdp:dp=N.")] = "fsdp:dp=1",
+    trainer: Annotated[str, typer.Option(help="plain (a dict in one process), or fsdp:dp=N.")] = "plain",
     engine: Annotated[str, typer.Option(help="The engine's layout: local:tp=N.")] = "local:tp=1",
     layers: Annotated[int | None, typer.Option(min=1, max=1000, help="Use this many layers.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu or cuda. [default: GPUs, if there are any]")] = None,
@@ -44,9 +43,9 @@ def bench(
 def job_for(
     model: str, trainer: str, engine: str, layers: int | None, repeats: int, trust_remote_code: bool = False
 ) -> Job:
-    trainer_ranks = parse_layout(trainer, {"fsdp": ["dp"]}, "--trainer").ranks
+    sender = parse_layout(trainer, {"plain": [], "fsdp": ["dp"]}, "--trainer")
     engine_ranks = parse_layout(engine, {"local": ["tp"]}, "--engine").ranks
-    return Job(shapes_of(model, layers, trust_remote_code), trainer_ranks, engine_ranks, repeats)
+    return Job(model, layers, trust_remote_code, sender.kind == "fsdp", sender.ranks, engine_ranks, repeats)
 
 
 def measure(job: Job, device: str | None) -> Iterator[Result]:
@@ -60,7 +59,7 @@ def measure(job: Job, device: str | None) -> Iterator[Result]:
         except Exception as error:
             events.put(error)
 
-    print(f"Building {len(job.shapes)} tensors on both sides...", file=sys.stderr)
+    print(f"Building {job.model} on both sides...", file=sys.stderr)
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="changeover-"))
         job = msgspec.structs.replace(job, directory=directory)

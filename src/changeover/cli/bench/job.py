@@ -1,12 +1,18 @@
 """What the bench's processes are told, and what they report."""
 
+from pathlib import Path
+
 import msgspec
 
-from .shapes import Shapes
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.json"))}
 
 
 class Job(msgspec.Struct, frozen=True):
-    shapes: Shapes
+    model: str
+    """A preset, `COUNTxKIB` for equal tensors, or whatever transformers can find a configuration for."""
+    layers: int | None
+    trust_remote_code: bool
+    sharded: bool
     trainer_ranks: int
     engine_ranks: int
     repeats: int

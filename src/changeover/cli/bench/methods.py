@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from ...sync.receiver import Receiver
-from ...sync.sender import Sender
-from .job import Job
-from .models import Engine, Trainer
+from changeover.cli.bench.job import Job
+from changeover.cli.bench.models import Engine, Trainer
+from changeover.sync.receiver import Receiver
+from changeover.sync.sender import Sender
 
 Step = Callable[[], object]
 TIMEOUT = 300
@@ -38,7 +38,13 @@ class Changeover:
         # The automatic choice is direct wherever that works, and doesn't fail where it doesn't.
         route, staging = (None if self.route == "direct" else self.route), self.job.staging_bytes
         with Sender(
-            trainer, address, self.job.engine_ranks, TIMEOUT, self.verify, route=route, staging_bytes=staging
+            trainer.model,
+            address,
+            self.job.engine_ranks,
+            TIMEOUT,
+            self.verify,
+            route=route,
+            staging_bytes=staging,
         ) as sender:
             yield sender.send
 

@@ -13,12 +13,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ...memory.devices import identify
-from ...sync.report import Report
-from ..ranks import Rank
-from .job import Job, Result
-from .methods import TIMEOUT, Method
-from .models import Engine, Trainer
+from changeover.cli.bench.blueprint import Blueprint
+from changeover.cli.bench.job import Job, Result
+from changeover.cli.bench.methods import TIMEOUT, Method
+from changeover.cli.bench.models import Engine, PlainTrainer, ShardedTrainer
+from changeover.cli.ranks import Rank
+from changeover.memory.devices import identify
+from changeover.sync.report import Report
 
 _FLOOR_BYTES = {"cuda": 2 << 30, "cpu": 1 << 30}
 
@@ -75,7 +76,8 @@ class _Bench:
 
 
 def train(rank: Rank, job: Job) -> None:
-    bench, model = _Bench(rank, job, "trainer"), Trainer(job.shapes, rank.index, rank.size, rank.device)
+    bench, where = _Bench(rank, job, "trainer"), (Blueprint(job), rank.device)
+    model = ShardedTrainer(*where, rank.index, rank.size) if job.sharded else PlainTrainer(*where)
     model.train_to(0)
     held: Counter[str] = Counter()
     for word in bench.meet():
@@ -112,8 +114,9 @@ def train(rank: Rank, job: Job) -> None:
 
 
 def serve(rank: Rank, job: Job) -> None:
-    bench, model = _Bench(rank, job, "engine"), Engine(job.shapes, rank.index, rank.size, rank.device)
+    bench, model = _Bench(rank, job, "engine"), Engine(Blueprint(job), rank.device, rank.index, rank.size)
     model.poison()
+    model.first_wrong(0)  # loads torch's own kernels now, so that they don't count as a method's memory
     bench.meet(f"{identify(rank.device)} {sum(stack.nbytes for stack in model.stacks)}")
     for number, method in enumerate(bench.methods):
         bench.tidy()
