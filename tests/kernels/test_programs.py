@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from changeover.kernels.program import check_bounds
+from changeover.kernels.program import check_bounds, copier
 from changeover.kernels.table import TableProgram
 from changeover.kernels.views import ViewProgram
 from changeover.layout.records import View
@@ -40,6 +40,10 @@ def reference_checksum(matrix):
     return sum(word * (2 * k + 1) for k, word in enumerate(words)) % 2**64
 
 
+def copying(kind, device, batches):
+    return kind(device, batches, True, False) if kind is TableProgram else copier(device, batches)
+
+
 def addresses(tensors):
     return np.array([tensor.data_ptr() for tensor in tensors], dtype=np.int64)
 
@@ -66,11 +70,11 @@ def case(kind, source_type, target_type, shift=0):
     return device, sources, targets, expected, copies, matrices
 
 
-@pytest.mark.parametrize("kind", [TRITON, pytest.param(ViewProgram, id="torch")])
+@pytest.mark.parametrize("kind", [TRITON, pytest.param(ViewProgram, id="host")])
 @pytest.mark.parametrize(("source_type", "target_type"), PAIRS)
 def test_copies_and_checksums(kind, source_type, target_type):
     device, sources, targets, expected, copies, matrices = case(kind, source_type, target_type)
-    program = kind(device, [copies[:3], [], copies[3:]], True, False)
+    program = copying(kind, device, [copies[:3], [], copies[3:]])
     program.bind(addresses(sources), addresses(targets))
     program.run(0, lambda: None)
     assert all(target.eq(7).all() for target in targets[3:]), "a batch ran another's copies"
@@ -86,15 +90,25 @@ def test_copies_and_checksums(kind, source_type, target_type):
         assert summer.checksums().tolist() == [reference_checksum(matrix) for matrix in matrices]
 
 
-@pytest.mark.parametrize("kind", [TRITON, pytest.param(ViewProgram, id="torch")])
+@pytest.mark.parametrize("kind", [TRITON, pytest.param(ViewProgram, id="host")])
 def test_a_program_follows_its_buffers_to_other_addresses_and_alignments(kind):
     program = None
     for shift in (0, 0, 1):
         device, sources, targets, expected, copies, _ = case(kind, "float32", "float32", shift)
-        program = program or kind(device, [copies], True, False)
+        program = program or copying(kind, device, [copies])
         program.bind(addresses(sources), addresses(targets))
         program.run(0, lambda: None)
         assert all(map(torch.equal, targets, expected))
+
+
+def test_the_hosts_threads_share_large_copies(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    source, target = torch.randn(3001, 1500), torch.zeros(3001, 1501)
+    copy = Copy(("t",), 3001, 1499, View(0, "float32", 1, (1500, 1)), View(0, "float32", 0, (1501, 1)))
+    program = copier(torch.device("cpu"), [[copy]])
+    program.bind(addresses([source]), addresses([target]))
+    program.run(0, lambda: None)
+    assert target.equal(torch.nn.functional.pad(source[:, 1:], (0, 2)))
 
 
 @pytest.mark.parametrize("shape", [(1, 700_001), (301, 1001), (3, 300_001)])

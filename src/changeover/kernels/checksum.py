@@ -11,8 +11,27 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-_CHUNK_BYTES = 1 << 18  # with its widened copy, this stays in a core's cache
-_WEIGHTS = np.arange(1, _CHUNK_BYTES // 2, 2, dtype=np.uint64)
+_CHUNK_BYTES = 1 << 19  # with a temporary of the same size, this stays in a core's cache
+_ROW = 512
+_INDICES = np.arange(_ROW, dtype=np.uint64)
+
+
+def _moments(values: np.ndarray) -> tuple[int, int]:
+    """The sums of value k and of k times value k, modulo 2**64. NumPy adds far faster than it multiplies."""
+    columns, rows = values.sum(0), values.sum(1)
+    return int(rows.sum()), _ROW * int(rows @ _INDICES[: len(rows)]) + int(columns @ _INDICES)
+
+
+def _weighted(raw: np.ndarray, position: int) -> int:
+    """The share of the bytes that start at `position`, taken two words at a time."""
+    head, tail = position % 8, -(position % 8 + raw.size) % (8 * _ROW)
+    if head or tail:
+        raw = np.concatenate([np.zeros(head, np.uint8), raw, np.zeros(tail, np.uint8)])
+    pairs = raw.view(np.uint64).reshape(-1, _ROW)
+    (both, both_by_k), (high, high_by_k) = _moments(pairs), _moments(pairs >> np.uint64(32))
+    low, low_by_k = both - (high << 32), both_by_k - (high_by_k << 32)
+    first = 4 * (position // 8)
+    return 4 * (low_by_k + high_by_k) + (first + 1) * low + (first + 3) * high
 
 
 def _chunks(matrix: torch.Tensor, elements: int) -> Iterator[torch.Tensor]:
@@ -32,14 +51,12 @@ def checksum(matrix: torch.Tensor, dtype: torch.dtype, *, was_cast: bool) -> int
     as one value.
     """
     total = position = 0
-    for chunk in _chunks(matrix, _CHUNK_BYTES // dtype.itemsize - 4):
+    for chunk in _chunks(matrix, _CHUNK_BYTES // dtype.itemsize):
         values = chunk.to(dtype).reshape(-1).cpu()
         if was_cast and dtype.is_floating_point and (dtype.itemsize == 1 or values.sum().isnan()):
             wide = values.double()
             values = wide.masked_fill(wide.isnan(), torch.nan).to(dtype)
         raw = values.contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
-        head, tail = position % 4, -(position + raw.size) % 4
-        words = (np.pad(raw, (head, tail)) if head or tail else raw).view(np.uint32).astype(np.uint64)
-        total += int(np.dot(words, _WEIGHTS[: words.size])) + 2 * (position // 4) * int(words.sum())
+        total += _weighted(raw, position)
         position += raw.size
     return total % (1 << 64)

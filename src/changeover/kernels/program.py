@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from changeover.errors import ChangeoverError
+from changeover.kernels.host import HostCopier
 from changeover.kernels.views import ViewProgram
 from changeover.layout.boxes import extent
 from changeover.layout.records import itemsize
@@ -24,27 +25,27 @@ class Program(Protocol):
     def run(self, batch: int, tick: Tick) -> None:
         """Start one batch. On a GPU it goes to the current stream, and this doesn't wait for it."""
 
+
+class Checksummer(Program, Protocol):
     def checksums(self) -> np.ndarray:
-        """One uint64 for each copy of the last run."""
+        """One uint64 for each copy, from the last run."""
 
 
 def copier(device: torch.device, batches: Sequence[Sequence[Copy]]) -> Program:
-    return _program(device, batches, store=True)
-
-
-def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool) -> Program:
-    """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets."""
-    return _program(device, [copies], store=False, read_back=read_back)
-
-
-def _program(
-    device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, read_back: bool = False
-) -> Program:
     if device.type == "cpu":
-        return ViewProgram(device, batches, store, read_back)
+        return HostCopier(batches)
+    from changeover.kernels.table import TableProgram  # it imports Triton
+
+    return TableProgram(device, batches, store=True, read_back=False)
+
+
+def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool) -> Checksummer:
+    """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets."""
+    if device.type == "cpu":
+        return ViewProgram(device, [copies], store=False, read_back=read_back)
     from changeover.kernels.table import TableProgram
 
-    return TableProgram(device, batches, store, read_back)
+    return TableProgram(device, [copies], store=False, read_back=read_back)
 
 
 def check_bounds(copies: Sequence[Copy], side: str, sizes: Sequence[int]) -> None:

@@ -113,7 +113,11 @@ class TableProgram:
         self._tables: dict[_Kind, _Table] = {}
         self._bound: tuple[np.ndarray, np.ndarray] | None = None
         with torch.inference_mode(False):
-            self._sums = torch.zeros(1 if store else len(batches[0]), dtype=torch.int64, device=device)
+            # Cleared by a plain copy: a process's first torch kernel makes the driver keep 90 MiB.
+            self._zeros = torch.zeros(1 if store else len(batches[0]), dtype=torch.int64, device="cpu").to(
+                device
+            )
+            self._sums = torch.empty_like(self._zeros)
 
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
         before = self._bound
@@ -134,7 +138,7 @@ class TableProgram:
     def run(self, batch: int, tick: Callable[[], None]) -> None:
         with self._on_device():
             if not self._store:
-                self._sums.zero_()
+                self._sums.copy_(self._zeros)
             for kind, table in self._tables.items():
                 first, end = table.bounds[batch : batch + 2]
                 if end > first:

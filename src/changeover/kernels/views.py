@@ -1,4 +1,4 @@
-"""Run copies with torch's own kernels: everything on the host, and rare dtypes on a GPU."""
+"""Run copies with torch's own kernels: casts and checksums on the host, and rare dtypes on a GPU."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,8 +10,6 @@ from changeover.layout.boxes import extent
 from changeover.layout.records import View, dtype_named, itemsize, storage_at
 from changeover.plan.copies import Copy
 
-_BYTES_PER_CALL = 256 << 20
-
 
 class ViewProgram:
     def __init__(
@@ -19,7 +17,7 @@ class ViewProgram:
     ) -> None:
         self._device, self._batches, self._store, self._read_back = device, batches, store, read_back
         self._bound: tuple[np.ndarray, np.ndarray] | None = None
-        self._calls: list[list[tuple[list[torch.Tensor], list[torch.Tensor]]]] = []
+        self._pairs: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
         self._matrices: list[torch.Tensor] = []
         self._sums = np.zeros(0, dtype=np.uint64)
 
@@ -32,28 +30,16 @@ class ViewProgram:
             reads = [(c.target, targets) if self._read_back else (c.source, sources) for c in copies]
             self._matrices = [self._view(copy, *read) for copy, read in zip(copies, reads, strict=True)]
             return
-        self._calls = []
-        for batch in self._batches:
-            calls: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
-            room = 0
-            for copy in batch:
-                if room <= 0:
-                    calls.append(([], []))
-                    room = _BYTES_PER_CALL
-                calls[-1][0].append(self._view(copy, copy.target, targets))
-                calls[-1][1].append(self._view(copy, copy.source, sources))
-                room -= copy.nbytes
-            self._calls.append(calls)
+        self._pairs = [
+            [(self._view(c, c.target, targets), self._view(c, c.source, sources)) for c in batch]
+            for batch in self._batches
+        ]
 
     def run(self, batch: int, tick: Callable[[], None]) -> None:
         if self._store:
-            for targets, sources in self._calls[batch]:
+            for target, source in self._pairs[batch]:
                 tick()
-                if self._device.type == "cpu":
-                    torch._foreach_copy_(targets, sources)
-                else:  # the GPU's foreach kernels know fewer dtypes than copy_
-                    for target, source in zip(targets, sources, strict=True):
-                        target.copy_(source)
+                target.copy_(source)
             return
         sums = []
         for copy, matrix in zip(self._batches[0], self._matrices, strict=True):

@@ -108,6 +108,8 @@ class EngineRank:
         intake.bind(destination.targets())
         # A forward pass that is still running, on whichever stream, must finish on the old weights.
         self._devices.wait(self._board.tick, self._board.timeout, all_streams=True)
+        if self._devices.gpus:
+            self._board.hurry()
 
     def _plan(self, request: Offers) -> Needs:
         self.forget_plan()

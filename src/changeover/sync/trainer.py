@@ -102,6 +102,8 @@ class TrainerRank:
                     self._supply.bind(addresses)
         self._addresses = addresses
         self._devices.wait(board.tick, board.timeout, all_streams=True)
+        if self._devices.gpus:
+            board.hurry()
         return Checked(changed)
 
     def _relearn(self, holder: Holder) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from changeover.errors import ChangeoverError, some
-from changeover.kernels.program import Program, check_bounds, checksummer, copier
+from changeover.kernels.program import Checksummer, Program, check_bounds, checksummer, copier
 from changeover.layout.records import View
 from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
@@ -29,7 +29,7 @@ class Intake:
         self._sources = np.zeros(0, dtype=np.int64)
         self._direct: list[Program] = []
         self._staged: dict[int, tuple[Lane, Program]] = {}
-        self._summers: list[tuple[Program, list[Lane]]] = []
+        self._summers: list[tuple[Checksummer, list[Lane]]] = []
 
     def prepare(self, copies: Mapping[Lane, list[Copy]], processes: Sequence[str], verify: bool) -> None:
         self._copies = copies

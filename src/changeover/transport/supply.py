@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from changeover.errors import ChangeoverError
-from changeover.kernels.program import Program, checksummer, copier
+from changeover.kernels.program import Checksummer, Program, checksummer, copier
 from changeover.layout.records import View
 from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
@@ -31,7 +31,7 @@ class Supply:
         self._rings: dict[Lane, Ring] = {}
         self._ring_addresses = _NOWHERE
         self._packers: list[tuple[Program, int]] = []
-        self._summers: list[tuple[Program, dict[Lane, np.ndarray]]] = []
+        self._summers: list[tuple[Checksummer, dict[Lane, np.ndarray]]] = []
 
     def prepare(self, lanes: list[Lane], copies: Mapping[Lane, list[Copy]], verify: bool) -> None:
         """`lanes` start at this rank or pass through it. `copies` are for those that start here."""

@@ -17,6 +17,7 @@ from changeover.transport.peer import Peer
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
+_SPIN_SECONDS = 0.1
 
 
 class PeerError(ChangeoverError):
@@ -31,12 +32,16 @@ class Switchboard:
         """If one of these fails, every wait fails."""
         self._listener = listener
         self._interval = min(timeout / 4, 0.1)
-        self._started = self._next_pulse = 0.0
+        self._started = self._next_pulse = self._spin_until = 0.0
 
     def start(self) -> None:
         """Begin a call. Silence before it doesn't count."""
         self._started = time.monotonic()
         self._next_pulse = self._started + self._interval
+
+    def hurry(self) -> None:
+        """Don't sleep in waits for a moment. Beside a GPU's sync, waking up is slow, and cores are spare."""
+        self._spin_until = time.monotonic() + _SPIN_SECONDS
 
     def add(self, sock: socket.socket, name: str) -> Peer:
         self.peers.append(Peer(sock, name))
@@ -106,7 +111,9 @@ class Switchboard:
             if reason := self.trouble(peer, awaited=False):
                 raise PeerError(reason)
         self.tick()
-        self.pump(self._interval if seconds is None else seconds)
+        if seconds is None:
+            seconds = 0 if time.monotonic() < self._spin_until else self._interval
+        self.pump(seconds)
 
     def poll(self, peer: Peer, kind: type[M]) -> M | str | None:
         """The peer's next message, or why none will come, or None for "not yet"."""

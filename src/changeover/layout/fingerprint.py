@@ -1,0 +1,91 @@
+"""Tell, in about a fifth of a microsecond a tensor, that nothing about some tensors has changed.
+
+Asking each tensor for its shape, strides, dtype and address takes a quarter as long as a GPU takes to copy
+a model of 5,000 tensors. All of that is in two small C++ records, TensorImpl and StorageImpl, so we compare
+their bytes instead, with one NumPy gather each. Nothing is decoded and no offset is assumed: a probe finds
+the words that change when a tensor does, and if it can't, no fingerprint ever matches. A mismatch only
+means that the caller has to look properly.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from operator import attrgetter
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+_INLINE_DIMENSIONS = 5  # beyond this, TensorImpl keeps sizes and strides elsewhere
+_record_of = attrgetter("_cdata")
+
+
+def _words(address: int, count: int) -> np.ndarray:
+    return np.array((ctypes.c_uint64 * count).from_address(address))
+
+
+def _window(address: int, count: int, changes: list[Callable[[], object]]) -> np.ndarray | None:
+    """An array whose item `a // 8` is the bytes that matter in the record at any address `a`."""
+    found: list[int] = []
+    for change in changes:
+        before = _words(address, count)
+        change()
+        changed = np.flatnonzero(_words(address, count) != before).tolist()
+        if not changed:
+            return None
+        found += changed
+    first, size = 8 * min(found), 8 * (max(found) + 1 - min(found))
+    interface = {
+        "shape": (1 << 54,),
+        "typestr": f"|V{size}",
+        "strides": (8,),
+        "data": (first, True),
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+@cache
+def _windows() -> tuple[np.ndarray, np.ndarray] | None:
+    with torch.inference_mode(False), torch.device("cpu"):
+        probe, size, strides = torch.empty(4096), [1] * _INLINE_DIMENSIONS, [1] * _INLINE_DIMENSIONS
+
+        def grow(values: list[int], dim: int) -> Callable[[], object]:
+            return lambda: (values.__setitem__(dim, 2), probe.as_strided_(size, strides))
+
+        changes = [grow(values, dim) for values in (size, strides) for dim in range(_INLINE_DIMENSIONS)]
+        changes.append(lambda: probe.as_strided_(size, strides, 1))
+        changes.append(lambda: probe.set_(torch.empty(4096).untyped_storage(), 1, size, strides))
+        changes.append(lambda: setattr(probe, "data", probe.view(torch.int32)))
+        tensor = _window(probe._cdata, 21, changes)
+        storage = probe.untyped_storage()
+        memory = _window(storage._cdata, 8, [lambda: storage.resize_(1 << 15), lambda: storage.resize_(0)])
+    return None if tensor is None or memory is None else (tensor, memory)
+
+
+class Fingerprint:
+    """It holds no reference to the tensors."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._windows = _windows()
+        self._tall = [(n, t.shape, t.stride()) for n, t in enumerate(tensors) if t.dim() > _INLINE_DIMENSIONS]
+        self._records = np.fromiter(map(_record_of, tensors), np.int64, len(tensors))
+        storages = np.array([tensor.untyped_storage()._cdata for tensor in tensors], dtype=np.int64)
+        self._indices = self._records // 8, storages // 8
+        self._bytes = [w[i].tobytes() for w, i in zip(self._windows or (), self._indices, strict=False)]
+
+    def matches(self, tensors: list[torch.Tensor]) -> bool:
+        try:
+            records = np.fromiter(map(_record_of, tensors), np.int64, len(tensors))
+        except AttributeError:
+            return False
+        if self._windows is None or not np.array_equal(records, self._records):
+            return False
+        # In this order, each step proves that the memory which the next one reads is alive: the tensors
+        # are at these addresses, and so they still point at those storages.
+        for window, indices, before in zip(self._windows, self._indices, self._bytes, strict=True):
+            if window[indices].tobytes() != before:
+                return False
+        return all(
+            (tensors[n].shape, tensors[n].stride()) == (shape, steps) for n, shape, steps in self._tall
+        )
