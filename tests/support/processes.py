@@ -6,7 +6,7 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -38,14 +38,14 @@ class Side:
     function: object
     size: int = 1
     grouped: bool = True
-    environment: dict = field(default_factory=dict)
-    may_die: bool = False
+    dying: int | None = None
+    """A rank that gives no result."""
 
 
 def _main(pickled, rank, rendezvous, pipe):
     try:
         side = cloudpickle.loads(pickled)
-        os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0", **side.environment})
+        os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0"})
         torch.set_num_threads(1)
         if side.grouped and side.size > 1:
             backend = "cpu:gloo,cuda:gloo" if torch.cuda.is_available() else "gloo"
@@ -75,8 +75,9 @@ def run(*sides, timeout=240):
                     processes[-1].start()
                     theirs.close()
                     pipes[ours] = index, rank
-            waiting, deadline = set(pipes), time.monotonic() + timeout
-            while any(not sides[pipes[pipe][0]].may_die for pipe in waiting):
+            waiting = {pipe for pipe, (index, rank) in pipes.items() if rank != sides[index].dying}
+            deadline = time.monotonic() + timeout
+            while waiting:
                 ready = wait(waiting, deadline - time.monotonic())
                 assert ready, f"no result from (side, rank) {[pipes[pipe] for pipe in waiting]}"
                 for pipe in ready:
@@ -85,9 +86,8 @@ def run(*sides, timeout=240):
                     try:
                         ok, results[index][rank] = cloudpickle.loads(pipe.recv_bytes())
                     except (EOFError, ConnectionError):
-                        assert sides[index].may_die, f"side {index}, rank {rank} died"
-                    else:
-                        assert ok, f"side {index}, rank {rank}:\n{results[index][rank]}"
+                        ok, results[index][rank] = False, "died"
+                    assert ok, f"side {index}, rank {rank}:\n{results[index][rank]}"
         finally:
             for process in processes:
                 process.kill()

@@ -57,7 +57,7 @@ def _windows() -> tuple[np.ndarray, np.ndarray] | None:
         changes.append(lambda: probe.as_strided_(size, strides, 1))
         changes.append(lambda: probe.set_(torch.empty(4096).untyped_storage(), 1, size, strides))
         changes.append(lambda: setattr(probe, "data", probe.view(torch.int32)))
-        tensor = _window(probe._cdata, 21, changes)
+        tensor = _window(probe._cdata, 24, changes)
         storage = probe.untyped_storage()
         memory = _window(storage._cdata, 8, [lambda: storage.resize_(1 << 15), lambda: storage.resize_(0)])
     return None if tensor is None or memory is None else (tensor, memory)

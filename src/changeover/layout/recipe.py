@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
+from changeover.layout.boxes import Box
 from changeover.layout.contents import Scalar
 from changeover.layout.records import Layout, Region, tensor_on
 
@@ -55,6 +56,8 @@ class Recipe:
     """Tensors to assemble whole and give to the real loader."""
     covered: list[Region] = field(default_factory=list)
     """What the fills, the epilogue and the real loader overwrite."""
+    discarded: list[tuple[str, Box]] = field(default_factory=list)
+    """The parts of its input that the loader overwrites, and so means not to use."""
     consulted: set[int] = field(default_factory=set)
     """Buffers whose values steered the loader, such as an expert map. The recipe lasts as long as they do."""
 

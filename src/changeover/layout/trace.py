@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
 from changeover.errors import ChangeoverError
-from changeover.layout.boxes import TooScattered, dense_frame, dense_strides, extent, locate, whole
+from changeover.layout.boxes import TooScattered, dense_frame, dense_strides, extent, locate, restrict, whole
 from changeover.layout.contents import Constant, Content, Origin, Scalar, roots_of
 from changeover.layout.recipe import Assign, Recipe, Ref, Step, prune
 from changeover.layout.records import (
@@ -87,6 +87,12 @@ class Trace(Sandbox):
         self.run(weights)
         recipe = self.recipe
         recipe.epilogue = prune(recipe.epilogue)
+        for name, tensor in weights:
+            shape = tensor.node.frame
+            for box, content in tensor.node.spans:
+                place = restrict(whole(shape), 0, dense_strides(shape), box)
+                if not (isinstance(content, Origin) and (content.root, content.offset) == (name, place[0])):
+                    recipe.discarded.append((name, box))
         written = {p.view.buffer for p in recipe.layout.pieces}.union(*(s.writes for s in recipe.epilogue))
         self.suspect |= (recipe.consulted & written) | self.altered()
 

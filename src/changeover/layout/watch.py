@@ -1,7 +1,7 @@
 """The check made at every step: are these still the tensors that were planned for, and where are they?"""
 
-from collections.abc import Collection
-from operator import getitem, is_
+from collections.abc import Callable, Collection
+from operator import attrgetter, eq, getitem, is_
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ from changeover.layout.fingerprint import Fingerprint
 from changeover.layout.inventory import Entry, Inventory, is_dtensor
 from changeover.layout.records import itemsize
 
-
-def _geometry(tensors: list[Any]) -> list[object]:
-    return [
-        isinstance(t, torch.Tensor) and (type(t), t.shape, t.stride(), t.dtype, t.device) for t in tensors
-    ]
+_TRAITS: tuple[Callable[[Any], object], ...] = (
+    type,
+    attrgetter("dtype", "device", "shape"),
+    torch.Tensor.stride,
+)
 
 
 def _check_memory(entry: Entry, inventory: Inventory) -> None:
@@ -50,7 +50,8 @@ class Watch:
         self._shards = [(n, t._spec) for n, t in enumerate(map(getitem, *self._slots)) if is_dtensor(t)]
 
         tensors = self._tensors() or []
-        self._geometry, self._fingerprint = _geometry(tensors), Fingerprint(tensors)
+        self._traits = [list(map(trait, tensors)) for trait in _TRAITS]
+        self._fingerprint = Fingerprint(tensors)
         views = [entry.local.view for entry in entries]
         self._filled = np.array([0 not in e.local.size for e in entries], dtype=bool)
         self._buffers = np.array([v.buffer for v in views], dtype=np.int64)[self._filled]
@@ -64,9 +65,11 @@ class Watch:
             return None
         if self._fingerprint.matches(tensors):
             return self._addresses
-        if _geometry(tensors) != self._geometry:
-            return None
-        bases = np.array([t.data_ptr() for t in tensors], dtype=np.int64)[self._filled] - self._offsets
+        # Compared one at a time: thousands of tuples held at once would set off the garbage collector.
+        for trait, before in zip(_TRAITS, self._traits, strict=True):
+            if not all(map(eq, map(trait, tensors), before)):
+                return None
+        bases = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64)[self._filled] - self._offsets
         addresses = self._inventory.addresses.copy()
         addresses[self._buffers] = bases
         untied = (addresses[self._buffers] != bases).any()

@@ -79,7 +79,8 @@ def prove_used(manifest: Manifest, taken: Iterable[Mapping[str, Sequence[Box]]])
     if unused:
         raise ChangeoverError(
             f"no engine rank takes {some(unused)}; check that both sides have the same configuration and "
-            "that every rank has a Receiver, or list what isn't needed in Sender(ignore=...)"
+            "that every rank has a Receiver, or leave out what isn't needed: whole tensors with "
+            "Sender(ignore=...), parts by sending a mapping of views"
         )
 
 

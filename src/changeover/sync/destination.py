@@ -79,6 +79,8 @@ class Destination:
         boxes = defaultdict(list)
         for piece in self.pieces:
             boxes[piece.tensor].append(piece.box)
+        for name, box in self._recipe.discarded:
+            boxes[self._learned_for[1].get(name, name)].append(box)
         return boxes
 
     def holds(self) -> bool:

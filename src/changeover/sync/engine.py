@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 
 import msgspec
@@ -184,9 +185,13 @@ class EngineRank:
         assert self._destination is not None
         unsized = {msgspec.structs.replace(lane, slot=0): lane for lane in schedule.lanes}
         copies = {unsized[lane]: found for lane, found in self._copies.items()}
-        self._intake = Intake(self._board, self._devices, self._links)
-        self._intake.prepare(copies, self._processes, schedule.verify)
-        self._bind(self._destination, self._intake)
+        with ExitStack() as unless_done:
+            intake = Intake(self._board, self._devices, self._links)
+            unless_done.callback(intake.close)
+            intake.prepare(copies, self._processes, schedule.verify)
+            self._bind(self._destination, intake)
+            self._intake = intake
+            unless_done.pop_all()
         routes: Counter[str] = Counter()
         for lane, found in copies.items():
             routes[lane.route] += sum(copy.nbytes for copy in found)

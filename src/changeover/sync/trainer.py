@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -184,11 +185,15 @@ class TrainerRank:
                 self._relay.close(failed=False)
             own = (device for name, device in self._devices.named.items() if name != HOST)
             self._relay = Relay(schedule.relays, next(own) if rank in schedule.relays else None, board)
-        self._supply = Supply(rank, board, self._devices, self._links, self._relay)
-        self._supply.prepare(lanes, copies, schedule.verify)
+        with ExitStack() as unless_done:
+            supply = Supply(rank, board, self._devices, self._links, self._relay)
+            unless_done.callback(supply.close)
+            supply.prepare(lanes, copies, schedule.verify)
+            supply.bind(addresses)
+            self._supply = supply
+            unless_done.pop_all()
         for reader in self._links:
-            self._supply.attach(reader, self._exports, direct[reader])
-        self._supply.bind(addresses)
+            supply.attach(reader, self._exports, direct[reader])
         return Planned()
 
     def _find_links(self, schedule: Schedule, readers: set[int]) -> dict[int, Peer]:

@@ -1,0 +1,101 @@
+"""Decisions on described layouts and topologies. No memory or process is involved."""
+
+import subprocess
+import sys
+
+import pytest
+
+from changeover.layout.records import Layout, Piece, Spec, View
+from changeover.plan.manifest import Manifest
+from changeover.plan.planner import plan
+from changeover.plan.routes import Lane, Topology, relay_ranks, share_rings
+from tests.support.processes import fails
+
+
+def rows(name, first, count, buffer, offset=0):
+    return Piece(name, ((first, count, 1), (0, 4, 1)), View(buffer, "float32", offset, (4, 1)))
+
+
+def layout(*pieces):
+    return Layout({piece.tensor: Spec((8, 4), "float32") for piece in pieces}, list(pieces))
+
+
+def test_neighbours_in_both_memories_become_one_copy():
+    fused = [rows("gate", 0, 8, 0), rows("up", 0, 8, 0, 32)]
+    ((copy,),) = plan(Manifest.of([layout(*fused)]), fused, lambda *_: 0).values()
+    assert (copy.tensors, copy.rows * copy.columns) == (("gate", "up"), 64)
+
+
+def test_the_nearest_replica_is_read_and_equal_ones_share_the_load():
+    pieces = [rows(f"w{n}", 0, 8, n) for n in range(6)]
+    manifest = Manifest.of([layout(*pieces)] * 3)
+    assert list(plan(manifest, pieces, lambda rank, *_: rank != 2)) == [2]
+    assert [len(copies) for copies in plan(manifest, pieces, lambda *_: 0).values()] == [2, 2, 2]
+    assert [list(plan(manifest, pieces[:1], lambda *_: 0, reader)) for reader in range(3)] == [[0], [1], [2]]
+
+
+def test_overlapping_shards_supply_each_element_once():
+    manifest = Manifest.of([layout(rows("w", 0, 6, 0)), layout(rows("w", 3, 5, 0))])
+    copies = plan(manifest, [rows("w", 0, 8, 0)], lambda *_: 0)
+    assert [(c.target.offset, c.nbytes) for found in copies.values() for c in found] == [(0, 96), (24, 32)]
+
+
+def test_a_box_that_nobody_holds_is_named():
+    with fails("w[6:8, 0:4]"):
+        plan(Manifest.of([layout(rows("w", 0, 6, 0))]), [rows("w", 0, 8, 0)], lambda *_: 0)
+
+
+def test_a_huge_shape_is_refused():
+    with fails("w has shape", "limits"):
+        Manifest.of([Layout({"w": Spec((1 << 30, 1 << 30), "float32")}, [])])
+
+
+def test_routes_on_a_host_where_some_gpus_are_hidden():
+    seen = Topology(frozenset([("A", "A"), ("B", "A")]), {0: "C", 1: "A", 2: "B"})
+    assert seen.choose(1, "A", "A", True) == ("direct", 1)
+    assert seen.choose(2, "B", "A", True) == ("direct", 2)
+    assert seen.choose(2, "B", "A", False) == ("staged", 2)
+    assert seen.choose(0, "C", "A", True) == ("relay", 1), "a ring on an unseen GPU is no fallback"
+    assert seen.choose(3, "C", "A", True) == ("host", 3), "rank 3 shares its GPU, so is in no communicator"
+    assert Topology(seen.reach, {0: "C", 2: "B"}).choose(0, "C", "A", True) == ("host", 0)
+    nearest_first = [
+        (1, "A", "A", True),
+        (2, "B", "A", True),
+        (2, "B", "A", False),
+        (0, "C", "A", True),
+        (0, "cpu", "A", True),
+    ]
+    distances = [seen.distance(*ends) for ends in nearest_first]
+    assert distances == sorted(set(distances))
+
+
+def test_no_communicator_holds_a_gpu_twice():
+    assert relay_ranks(["A", "B", "A", None, "C", "B"]) == {0: "A", 1: "B", 4: "C"}
+    assert relay_ranks(["A", "A"]) == {}
+
+
+@pytest.mark.parametrize(("budget", "most"), [(4096, 4096), (10**6 + 1, 10**6 + 1), (None, 1 << 30)])
+def test_rings_stay_within_each_ranks_budget_relayed_lanes_included(budget, most):
+    sizes = [16, 48_000, 30 << 30, 7 << 30]
+    lanes = [
+        Lane(n, 0, n % 2, "relay" if n > 1 else "staged", 0 if n > 1 else n, "A", "B", size)
+        for n, size in enumerate(sizes)
+    ]
+    shared = share_rings(lanes, [budget, budget])
+    for rank in (0, 1):
+        assert most / 8 < sum(lane.ring_bytes for lane in shared if rank in (lane.rank, lane.via)) <= most
+    assert all(lane.slot and lane.slot % 16 == 0 for lane in shared)
+
+
+def test_a_small_model_gets_a_small_ring():
+    (lane,) = share_rings([Lane(0, 0, 0, "staged", 0, "A", "A", 270 << 20)], [None])
+    assert lane.ring_bytes < 100 << 20
+
+
+def test_planning_imports_no_transport_or_engine():
+    code = "import sys, changeover.plan.planner, changeover.plan.coverage, changeover.plan.stream; print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert {m.split(".")[1] for m in modules if m.startswith("changeover.")} == {"errors", "layout", "plan"}
+    assert "transformers" not in modules
