@@ -25,7 +25,8 @@ def test_a_models_shapes_from_fsdp2_into_tensor_parallel_ranks(tmp_path):
         "tie_word_embeddings": True,
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    options = f"--model {tmp_path} --layers 1 --trainer fsdp:dp=2 --engine local:tp=2 --repeats 1 --json --device cpu"
+    options = f"--model {tmp_path} --layers 1 --trainer fsdp:dp=2 --engine local:tp=2"
+    options += " --repeats 1 --json --device cpu"
     done = subprocess.run(
         [sys.executable, "-m", "changeover", "bench", *options.split()], capture_output=True, text=True
     )

@@ -16,8 +16,9 @@ from tests.support.processes import Side, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, overwrite, poison, step
 
 SMALL = {
-    "vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "max_position_embeddings": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    "vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
 HEADS = {"head_dim": 8}
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}

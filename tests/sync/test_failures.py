@@ -107,9 +107,9 @@ def test_a_flipped_bit_names_its_tensor_and_leaves_the_replica_broken(address, d
     model, weights = Tensors(checkpoint(SPEC, 0, device)), checkpoint(SPEC, 1, device)
     verify = Intake._verify
 
-    def damaged(self):
+    def damaged(self, sums):
         model.b.data.view(torch.int32)[3] ^= 1
-        verify(self)
+        verify(self, sums)
 
     with (
         changeover.Sender(weights, address, route=route) as sender,

@@ -162,8 +162,8 @@ def test_expandable_segments(address, side, route):
 
 
 def without_the_wait():
-    wait = devices.Devices.wait
-    devices.Devices.wait = lambda self, *args, all_streams=False: None if all_streams else wait(self, *args)
+    record = devices.cuda.Fence.record
+    devices.cuda.Fence.record = lambda self, all_streams: all_streams or record(self, False)
 
 
 @pytest.mark.gpu

@@ -111,6 +111,7 @@ class TableProgram:
         self._rare = ViewProgram(device, [[c for _, c in batch] for batch in rare], store, read_back)
         self._rare_numbers = [n for batch in rare for n, _ in batch]
         self._tables: dict[_Kind, _Table] = {}
+        self._compiled: dict[_Kind, Any] = {}
         self._bound: tuple[np.ndarray, np.ndarray] | None = None
         with torch.inference_mode(False):
             # Cleared by a plain copy: a process's first torch kernel makes the driver keep 90 MiB.
@@ -129,6 +130,7 @@ class TableProgram:
         with torch.inference_mode(False), self._on_device():
             realigned = not before or ((before[0] - sources) % 16).any() or ((before[1] - targets) % 16).any()
             if realigned:
+                self._compiled.clear()
                 self._build(reads.tolist(), targets.tolist())
             for kind, table in self._tables.items():
                 table.bind(reads, targets if self._store else None)
@@ -165,9 +167,11 @@ class TableProgram:
     def _launch(self, kind: _Kind, table: _Table, first: int, tiles: int) -> None:
         types = getattr(tl, kind.source), getattr(tl, kind.target)
         shape = kind.transposed, kind.height, kind.width
-        run_tiles[(tiles,)](
-            table.table, table.owners, self._sums, first, *types, self._store, *shape, num_warps=WARPS
-        )
+        arguments = table.table, table.owners, self._sums, first, *types, self._store, *shape
+        if kind in self._compiled:  # skip Triton's look-up of it
+            self._compiled[kind][(tiles, 1, 1)](*arguments)
+        elif compiled := run_tiles[(tiles,)](*arguments, num_warps=WARPS):
+            self._compiled[kind] = compiled
 
     def _on_device(self) -> AbstractContextManager[Any]:
         # Triton's interpreter runs the same tables on the host.

@@ -42,6 +42,12 @@ class Mark:
             self._fences = []
         return True
 
+    def wait(self, tick: Callable[[], None]) -> None:
+        while not self.passed():
+            tick()
+            if self.pause:
+                time.sleep(self.pause)
+
     @property
     def pause(self) -> float:
         """How long to sleep before asking again. A sleep costs more than most kernels take."""
@@ -67,8 +73,4 @@ class Devices:
         return Mark(fences, self._spare, timeout)
 
     def wait(self, tick: Callable[[], None], timeout: float, *, all_streams: bool = False) -> None:
-        mark = self.mark(timeout, all_streams=all_streams)
-        while not mark.passed():
-            tick()
-            if mark.pause:
-                time.sleep(mark.pause)
+        self.mark(timeout, all_streams=all_streams).wait(tick)

@@ -87,6 +87,8 @@ class TrainerRank:
 
     def _check(self) -> Checked:
         holder, source, board = self._holder(), self._source, self._board
+        # The last optimizer step may still be running, on any stream. It can finish while we look.
+        trained = self._devices.mark(board.timeout, all_streams=True)
         addresses = None if source is None else source.addresses(holder)
         changed = addresses is None
         if source is None or addresses is None:
@@ -102,7 +104,9 @@ class TrainerRank:
                 with self._devices.current():
                     self._supply.bind(addresses)
         self._addresses = addresses
-        self._devices.wait(board.tick, board.timeout, all_streams=True)
+        if changed:  # the devices may be others now
+            trained = self._devices.mark(board.timeout, all_streams=True)
+        trained.wait(board.tick)
         if self._devices.gpus:
             board.hurry()
         return Checked(changed)

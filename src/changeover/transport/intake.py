@@ -10,7 +10,7 @@ from changeover.kernels.program import Checksummer, Program, check_bounds, check
 from changeover.layout.records import View
 from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
-from changeover.plan.routes import SLOTS, Lane
+from changeover.plan.routes import HOST, SLOTS, Lane
 from changeover.plan.stream import unpacking
 from changeover.transport.imports import Imports, close_all
 from changeover.transport.messages import Attach, Drained, Filled, Sums
@@ -24,6 +24,7 @@ class Intake:
         self._board, self._devices, self._links = board, devices, links
         self._imports = Imports()
         self._copies: Mapping[Lane, list[Copy]] = {}
+        self._neighbours: set[int] = set()
         self._starts: list[int] = []
         self._sizes: list[int] = []
         self._sources = np.zeros(0, dtype=np.int64)
@@ -33,6 +34,7 @@ class Intake:
 
     def prepare(self, copies: Mapping[Lane, list[Copy]], processes: Sequence[str], verify: bool) -> None:
         self._copies = copies
+        self._neighbours = {lane.rank for lane in copies if lane.source_device == lane.target_device != HOST}
         direct: dict[str, list[Copy]] = defaultdict(list)
         for rank, link in self._links.items():
             attach = self._board.expect(link, Attach)
@@ -60,11 +62,15 @@ class Intake:
     def run(self) -> None:
         """One step's copies, and their verification. On a GPU, unverified copies may still be in flight."""
         board = self._board
+        # Two processes take turns on a GPU, and each turn costs time. So where the trainer is taking its
+        # checksums on ours, let it finish first. Where there are rings, its checksums come last.
+        early = self._neighbours if self._summers and not self._staged else ()
+        sums = {rank: board.expect(self._links[rank], Sums).sums for rank in early}
         for program in self._direct:
             program.run(0, board.tick)
         self._drain_rings()
         if self._summers:
-            self._verify()
+            self._verify(sums)
 
     def close(self) -> None:
         self._imports.close()
@@ -102,11 +108,11 @@ class Intake:
                 return rank, answer
         return None
 
-    def _verify(self) -> None:
+    def _verify(self, theirs: dict[int, dict[int, bytes]]) -> None:
         for summer, _ in self._summers:
             summer.run(0, self._board.tick)
-        ranks = sorted({lane.rank for lane in self._copies})
-        theirs = {rank: self._board.expect(self._links[rank], Sums).sums for rank in ranks}
+        for rank in {lane.rank for lane in self._copies} - theirs.keys():
+            theirs[rank] = self._board.expect(self._links[rank], Sums).sums
         self._devices.wait(self._board.tick, self._board.timeout)
         for summer, lanes in self._summers:
             ours, start = summer.checksums(), 0
