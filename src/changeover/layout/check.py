@@ -57,7 +57,8 @@ def groups_of(recipe: Recipe) -> list[Group]:
 
     for piece in recipe.layout.pieces:
         join(piece.view.buffer, piece.tensor)
-    for step in recipe.epilogue:
+    steps = [step for step in recipe.epilogue if step.reads or step.results]
+    for step in steps:
         join(*step.reads, *step.results)
 
     groups: dict[Hashable, Group] = defaultdict(Group)
@@ -67,7 +68,7 @@ def groups_of(recipe: Recipe) -> list[Group]:
         layout.tensors[piece.tensor] = recipe.layout.tensors[piece.tensor]
     for region, value in recipe.fills:
         groups[find(region.view.buffer)].recipe.fills.append((region, value))
-    for step in recipe.epilogue:
+    for step in steps:
         groups[find(next(iter((*step.reads, *step.results))))].recipe.epilogue.append(step)
     for group in groups.values():
         group.buffers = group.recipe.buffers() | {region.view.buffer for region, _ in group.recipe.fills}

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from changeover.errors import ChangeoverError
+from changeover.layout.attributes import Attributes, Nest, Slot
 from changeover.layout.boxes import Box, Shape, Strides, whole
 from changeover.layout.dtensor import local_boxes
 from changeover.layout.records import Layout, Piece, Region, Spec, View, region_of
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,17 +77,6 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
             yield from walk(child, prefix if name == wrapped else f"{prefix}{name}.")
 
 
-def attribute_slots(module: nn.Module) -> Iterator[tuple[str, Any, str | int]]:
-    """(name, container, key) of a module's plain attributes, and of the items in its lists and dicts."""
-    for name, value in vars(module).items():
-        if name in _MODULE_INTERNALS:
-            continue
-        yield name, vars(module), name
-        if type(value) in (list, tuple, dict):
-            for key in value if isinstance(value, dict) else range(len(value)):
-                yield f"{name}.{key}", value, key
-
-
 class Inventory:
     """A snapshot of names, geometry and addresses. With `attributes`, of unsaved tensors too."""
 
@@ -96,13 +85,16 @@ class Inventory:
         self.buffers: list[Buffer] = []
         self.containers: list[Any] = []
         """Adding a parameter, buffer or module makes one of these longer."""
-        self.fixtures: list[tuple[Any, str]] = []
-        """The slots that hold a submodule or None."""
+        self.fixtures: list[Slot] = []
+        """The slots that hold None, or lead to tensors as a submodule does."""
+        self.nests: list[Nest] = []
         self._numbers: dict[int, int] = {}
         self._addresses: list[int] = []
         if isinstance(holder, nn.Module):
             for prefix, module in walk(holder):
                 self._add_module(prefix, module, attributes)
+            if attributes:
+                self._add_attributes(Attributes(walk(holder)))
         else:
             self._add_mapping(holder)
         self.addresses = np.array(self._addresses, dtype=np.int64)
@@ -110,6 +102,13 @@ class Inventory:
     def number(self, tensor: torch.Tensor) -> int | None:
         """The buffer behind a tensor. Only meaningful while nothing has changed since the snapshot."""
         return self._numbers.get(tensor.untyped_storage()._cdata)
+
+    def expect_assignments(self, slots: list[Slot]) -> None:
+        """Every sync assigns to these slots, so a change there says nothing about the module."""
+        assigned = {(id(container), key) for container, key in slots}
+        growing = {id(container) for container, key in slots if key not in container}
+        self.fixtures = [(c, key) for c, key in self.fixtures if (id(c), key) not in assigned]
+        self.containers = [container for container in self.containers if id(container) not in growing]
 
     def storages(self) -> dict[int, torch.UntypedStorage]:
         return {e.local.view.buffer: local_of(e.container[e.key]).untyped_storage() for e in self.entries}
@@ -146,10 +145,14 @@ class Inventory:
                     self.fixtures.append((container, name))
                 elif saved or (attributes and _is_plain(value)):
                     self._add(prefix + name, container, name, value, saved)
-        if attributes:
-            for name, owner, key in attribute_slots(module):
-                if isinstance(owner[key], torch.Tensor) and _is_plain(owner[key]):
-                    self._add(prefix + name, owner, key, owner[key], saved=False)
+
+    def _add_attributes(self, found: Attributes) -> None:
+        self.containers += found.open
+        self.fixtures += found.fixtures
+        self.nests = found.nests
+        for name, (container, key) in found.tensors:
+            if _is_plain(container[key]):
+                self._add(name, container, key, container[key], saved=False)
 
     def _add(self, name: str, container: Any, key: str | int, tensor: Any, saved: bool) -> None:
         local = local_of(tensor)

@@ -9,7 +9,7 @@ import torch
 from changeover.errors import ChangeoverError, describe, some
 from changeover.layout.check import Group, Samples, agrees, groups_of
 from changeover.layout.inventory import local_of
-from changeover.layout.recipe import Recipe
+from changeover.layout.recipe import Assign, Recipe
 from changeover.layout.records import Layout, Spec
 from changeover.layout.rehearsal import Rehearsal
 from changeover.layout.sandbox import Engine, Sandbox
@@ -33,6 +33,8 @@ def learn(engine: Engine, tensors: Mapping[str, Spec], aliases: Mapping[str, str
     else:
         outcome = _attempt(engine, samples, set(tensors))
     assert isinstance(outcome, Recipe)
+    assigned = [step.op for step in outcome.epilogue if isinstance(step.op, Assign)]
+    engine.inventory.expect_assignments([(op.container, op.key) for op in assigned])
     if outcome.fallback:
         log.warning(
             "the engine's loader can't be traced for %s, which will be assembled whole at every sync",
@@ -58,6 +60,8 @@ def _attempt(engine: Engine, samples: Samples, withheld: set[str]) -> Recipe | s
             return set(map(str, trace.symbols.untraceable)) or _handling(trace, error)
         if trace.error is not None:
             raise trace.error
+        if trace.strayed:
+            return set(tensors)
         recipe, groups = trace.recipe, groups_of(trace.recipe)
         suspect = [g for g in groups if g.buffers & trace.suspect]
         if trace.symbols.untraceable or trace.suspect:

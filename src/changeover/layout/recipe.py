@@ -1,10 +1,12 @@
 """How an engine rank gets from checkpoint tensors to its own weights."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_map
 
 from changeover.layout.boxes import Box
@@ -34,15 +36,24 @@ class Step:
     """The temporaries that its results become."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Assign:
-    """The operation that gives a module an attribute which it had no tensor for."""
+    """The operation that sets an attribute: to a tensor where the module had none, or to None."""
 
     container: Any
     key: Any
+    parameter: bool = False
+    _made: Callable[[], torch.Tensor | None] = lambda: None
 
-    def __call__(self, value: torch.Tensor) -> None:
-        self.container[self.key] = value.clone()
+    def __call__(self, value: torch.Tensor | None) -> None:
+        made = self._made()
+        if value is None:
+            self.container[self.key] = None
+        elif made is not None and made is self.container.get(self.key) and made.shape == value.shape:
+            made.copy_(value)  # a CUDA graph may have captured its address by now
+        else:
+            made = nn.Parameter(value.clone(), requires_grad=False) if self.parameter else value.clone()
+            self.container[self.key], self._made = made, weakref.ref(made)
 
 
 @dataclass

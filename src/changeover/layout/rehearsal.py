@@ -49,7 +49,7 @@ class Rehearsal(Sandbox):
     def operate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if is_view(op) or op in SHAPE_ONLY:
             return op(*args, **kwargs)
-        self._note(tensors_in([*args, *kwargs.values()]))
+        self.note(tensors_in([*args, *kwargs.values()]))
         written = written_by(op, args, kwargs)
         live = [(t, buffer) for t in written if (buffer := self.buffer_of(t)) is not None]
         if not live:
@@ -63,23 +63,23 @@ class Rehearsal(Sandbox):
         return as_if_run(op, written)
 
     def escape(self, tensor: torch.Tensor, *, reads: bool) -> torch.Tensor:
-        self._note([tensor])
+        self.note([tensor])
         return self.redirect(tensor)
 
     def reshape(self, old: torch.Tensor, new: torch.Tensor) -> None:
-        self._note([old, new])
+        self.note([old, new])
         buffer = self.buffer_of(old)
         if buffer is not None:
             self.overwritten.append(region_of(old, buffer))
 
-    def introduce(self, container: Any, key: Any, new: torch.Tensor) -> None:
-        self._note([local_of(new)])
+    def introduce(self, container: Any, key: Any, new: torch.Tensor | None) -> None:
+        self.note([] if new is None else [local_of(new)])
 
     def _stand_in(self, value: Any) -> Any:
         kept = isinstance(value, torch.Tensor) and self.buffer_of(value) in self.scratch
         return self.redirect(value) if kept else value
 
-    def _note(self, tensors: list[torch.Tensor]) -> None:
+    def note(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             if (buffer := self.buffer_of(tensor)) is not None:
                 self.touched.add(buffer)

@@ -9,12 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 from torch._ops import OpOverload
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from changeover.layout.assignments import Assignments, Change
+from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import Inventory, is_dtensor, local_of
 from changeover.layout.records import region_of, tensor_on
-from changeover.layout.symbolic import Symbolic, is_composite
+from changeover.layout.symbolic import (
+    Symbolic,
+    as_if_run,
+    aten,
+    is_composite,
+    is_view,
+    tensors_in,
+    written_by,
+)
 from changeover.layout.threads import followed
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
@@ -24,7 +35,6 @@ Tick = Callable[[], None]
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _T = torch.Tensor
 _ESCAPES = frozenset([_T.numpy, _T.tolist, _T.__array__, _T.__dlpack__, _T.data_ptr])
-_HOOKS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_non_persistent_buffers_set"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class _Operations(TorchDispatchMode):
             return None
         with self._sandbox.lock:
             self._sandbox.engine.tick()
-            return self._sandbox.operate(op, args, kwargs)
+            return self._sandbox.intercept(op, args, kwargs)
 
 
 class _Functions(TorchFunctionMode):
@@ -104,6 +114,23 @@ class Sandbox:
         self.current: str | None = None
         """The tensor that the loader took last, until it has taken them all."""
         self.storages = engine.inventory.storages()
+        self.strayed = False
+        """The loader changed state that no recipe can reach, such as another model's."""
+        self._own: dict[int, StorageWeakRef] = {}  # the loader's inputs, and what it has allocated
+
+    def intercept(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        written = written_by(op, args, kwargs)
+        if any(map(self._is_foreign, written)):
+            self.strayed = True
+            self.note(tensors_in([*args, *kwargs.values()]))
+            return as_if_run(op, written)
+        result = self.operate(op, args, kwargs)
+        if op is aten.lift_fresh.default or not (written or is_view(op)):
+            self._claim(tensors_in([result]))
+        return result
+
+    def note(self, tensors: list[torch.Tensor]) -> None:
+        """The loader used these tensors for something that wasn't carried out."""
 
     def operate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -112,8 +139,8 @@ class Sandbox:
         """The loader replaced a live tensor by one of another shape or dtype."""
         raise NotImplementedError
 
-    def introduce(self, container: Any, key: Any, new: torch.Tensor) -> None:
-        """The loader put a tensor where there was none."""
+    def introduce(self, container: Any, key: Any, new: torch.Tensor | None) -> None:
+        """The loader put a tensor where there was none, or None where there was one."""
         raise NotImplementedError
 
     def escape(self, tensor: torch.Tensor, *, reads: bool) -> torch.Tensor:
@@ -151,19 +178,20 @@ class Sandbox:
     def run(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         def offered() -> Iterator[tuple[str, torch.Tensor]]:
             for self.current, tensor in weights:
+                self._claim([tensor])
                 yield self.current, tensor
             self.current = None
 
-        saved = _containers(self.engine.module)
+        assignments = Assignments(self.engine.module, self.engine.inventory.nests)
         self.running = True
         try:
             with followed(self._watch):
                 self.engine.load(offered())
-                self._find_assignments(saved)
+                for change in assignments.changes():
+                    self._assign(change)
         finally:
             self.running = False
-            for container, before in saved:
-                _restore(container, before)
+            assignments.undo()
 
     @contextmanager
     def _watch(self) -> Iterator[None]:
@@ -171,47 +199,39 @@ class Sandbox:
         with torch.inference_mode(), _Functions(self), _Operations(self):
             yield
 
-    def _find_assignments(self, saved: list[tuple[Any, Any]]) -> None:
-        for container, before in saved:
-            if isinstance(container, set):
-                continue
-            olds = before if isinstance(before, dict) else dict(enumerate(before))
-            for key, new in list(container.items() if isinstance(container, dict) else enumerate(container)):
-                old = olds.get(key)
-                if new is old or not isinstance(new, torch.Tensor):
-                    continue
-                if isinstance(old, torch.Tensor) and self.is_live(local_of(old)):
-                    self.replace(old, new)
-                else:
-                    self.introduce(container, key, new)
+    def _assign(self, change: Change) -> None:
+        olds, news = tensors_within(change.old), tensors_within(change.new)
+        live = {path for path, tensor in olds.items() if self.is_live(local_of(tensor))}
+        named = isinstance(change.container, dict)
+        if live and olds.keys() == news.keys() == live:
+            for path, old in olds.items():
+                self.replace(old, news[path])
+        elif named and ((() in news and not live) or (change.new is None and olds)):
+            self.introduce(change.container, change.key, change.new)
+        elif live or not all(self._is_parameter(tensor) for tensor in news.values()):
+            self.strayed = True
+            self.note([local_of(tensor) for tensor in news.values()])
+
+    def _is_parameter(self, tensor: torch.Tensor) -> bool:
+        """Loaders keep dicts of their parameters, which they can do without."""
+        return isinstance(tensor, nn.Parameter) and self.is_live(local_of(tensor))
+
+    def _claim(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in filter(_has_memory, tensors):
+            storage = tensor.untyped_storage()
+            self._own[storage._cdata] = StorageWeakRef(storage)  # keeps the identity from being reused
+
+    def _is_foreign(self, tensor: torch.Tensor) -> bool:
+        """Whether it was there before the loader ran, and isn't the module's."""
+        return _has_memory(tensor) and not (
+            self.is_live(tensor) or tensor.untyped_storage()._cdata in self._own
+        )
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return not (isinstance(tensor, Symbolic) or tensor.is_meta) and tensor.layout == torch.strided
 
 
 def same_bytes(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
     dtype = torch.int64 if a.nbytes() % 8 == 0 else torch.uint8
     return torch.equal(*(torch.empty(0, dtype=dtype, device=s.device).set_(s) for s in (a, b)))
-
-
-def _containers(module: nn.Module) -> list[tuple[Any, Any]]:
-    """Each module's attributes, and the dicts, lists and sets among them, beside a shallow copy."""
-    found: dict[int, Any] = {}
-    for part in module.modules():
-        found[id(vars(part))] = vars(part)
-        for name, value in vars(part).items():
-            if isinstance(value, dict | list | set) and name not in _HOOKS:
-                found[id(value)] = value
-    return [(c, dict(c) if isinstance(c, dict) else list(c)) for c in found.values()]
-
-
-def _restore(container: Any, before: Any) -> None:
-    """Other threads may be reading the module, so nothing that stays is ever absent."""
-    if isinstance(container, list):
-        container[:] = before
-    elif isinstance(container, set):
-        container.intersection_update(before)
-        container.update(before)
-    else:
-        for key in [key for key in container if key not in before]:
-            del container[key]
-        for key, value in before.items():
-            if container.get(key, container) is not value:
-                container[key] = value

@@ -1,10 +1,12 @@
 """Record what a loader does with storage-less tensors: copies, fills and an epilogue."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
@@ -95,6 +97,15 @@ class Trace(Sandbox):
                     recipe.discarded.append((name, box))
         written = {p.view.buffer for p in recipe.layout.pieces}.union(*(s.writes for s in recipe.epilogue))
         self.suspect |= (recipe.consulted & written) | self.altered()
+        self.strayed = self.strayed or self._kept_elsewhere(written)
+
+    def _kept_elsewhere(self, written: set[int]) -> bool:
+        """Whether something computed from the weights has outlived the loader and its assignments."""
+        derived = [ref for ref, number in self._temporaries.values() if self._sources[number] & written]
+        if all(ref.expired() for ref in derived):
+            return False
+        gc.collect()
+        return not all(ref.expired() for ref in derived)
 
     def operate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         symbols = self.symbols
@@ -127,11 +138,13 @@ class Trace(Sandbox):
             self.symbols.untraceable |= node.roots()
         self.suspect |= self._computed_from([old, new])
 
-    def introduce(self, container: Any, key: Any, new: torch.Tensor) -> None:
-        if node := self.symbols.node_of(new):
+    def introduce(self, container: Any, key: Any, new: torch.Tensor | None) -> None:
+        if new is None:
+            self._record(Assign(container, key), (None,), {}, [], [])
+        elif node := self.symbols.node_of(new):
             self.symbols.untraceable |= node.roots()
         elif (number := self._number(new)) is not None and number < 0:
-            self._record(Assign(container, key), (new,), {}, [new], [])
+            self._record(Assign(container, key, isinstance(new, nn.Parameter)), (new,), {}, [new], [])
         elif number is not None and new.numel():
             self.suspect.add(number)  # a new alias of live memory, which only the real loader can make
 

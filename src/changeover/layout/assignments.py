@@ -1,0 +1,68 @@
+"""Find what a loader has assigned to a module's attributes, and put back what was there."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from changeover.layout.attributes import Nest, items_of, tensors_within
+
+ABSENT: Any = object()
+
+
+class Change(NamedTuple):
+    """Either value may be ABSENT."""
+
+    container: Any
+    key: Any
+    old: Any
+    new: Any
+
+
+class Assignments:
+    """Shallow copies of a module's containers, taken before a loader runs."""
+
+    def __init__(self, module: nn.Module, nests: Iterable[Nest]) -> None:
+        registries = [
+            Nest(container, shared=False)
+            for part in module.modules()
+            for container in (
+                part._parameters,
+                part._buffers,
+                part._modules,
+                part._non_persistent_buffers_set,
+            )
+        ]
+        self._saved = [
+            (nest, dict(nest.container) if isinstance(nest.container, dict) else list(nest.container))
+            for nest in (*registries, *nests)
+        ]
+
+    def changes(self) -> Iterator[Change]:
+        for nest, before in self._saved:
+            yield from _changes(nest.container, before)
+
+    def undo(self) -> None:
+        """Other threads may be reading the module, so nothing that stays is ever absent."""
+        for nest, before in self._saved:
+            container = nest.container
+            if isinstance(container, set) and not nest.shared:
+                container.intersection_update(before)
+                container.update(before)
+            for _, key, old, new in _changes(container, before):
+                if nest.shared and not (tensors_within(old) or tensors_within(new)):
+                    continue
+                if isinstance(container, list):
+                    container[:] = before
+                elif old is ABSENT:
+                    del container[key]
+                else:
+                    container[key] = old
+
+
+def _changes(container: Any, before: Any) -> list[Change]:
+    if isinstance(container, set) or not (container or before):
+        return []
+    olds, news = dict(items_of(before)), dict(items_of(container))
+    pairs = ((key, olds.get(key, ABSENT), news.get(key, ABSENT)) for key in olds | news)
+    return [Change(container, key, old, new) for key, old, new in pairs if old is not new]

@@ -1,0 +1,155 @@
+"""What a loader derives from the weights follows them, wherever the engine keeps it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import changeover
+from tests.support.processes import fails
+from tests.support.weights import VERSIONS, checkpoint, overwrite, step
+
+SPEC = {"w": (4, 3)}
+
+
+class Engine(nn.Module):
+    def __init__(self, after_loading, **attributes):
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(4, 3), requires_grad=False)
+        self.after_loading = after_loading
+        vars(self).update(attributes)
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.get_parameter(name).copy_(tensor)
+        self.after_loading(self)
+
+
+def syncs(address, module):
+    """The trainer's weight and the engine's report, after each of three syncs."""
+    weights = checkpoint(SPEC, 0)
+    with changeover.Sender(weights, address) as sender, changeover.Receiver(module, address) as receiver:
+        for version in VERSIONS:
+            overwrite(weights, checkpoint(SPEC, version))
+            yield weights["w"], step(sender, receiver)[1]
+
+
+def zeros():
+    return torch.zeros(4, 3)
+
+
+def in_place(read, **attributes):
+    return Engine(lambda m: read(m).copy_(m.w * 2), **attributes), read
+
+
+def assigned(owner, name, wrap=lambda t: t, unwrap=lambda t: t, **attributes):
+    module = Engine(lambda m: setattr(owner(m), name, wrap(m.w * 2)), **attributes)
+    return module, lambda m: unwrap(getattr(owner(m), name))
+
+
+def on_the_parameter():
+    module, read = assigned(lambda m: m.w, "doubled")
+    module.w.doubled = zeros()
+    return module, read
+
+
+def outside_the_module():
+    other = zeros()
+    return in_place(lambda m: other)
+
+
+def assigned_outside_the_module():
+    other = SimpleNamespace(d=torch.full((4, 3), 2.0))
+    return assigned(lambda m: other, "d")
+
+
+def first(items):
+    return items[0]
+
+
+DOUBLED = {  # how the engine keeps twice its weight, and how many tensors then need the real loader
+    "helper": (lambda: in_place(lambda m: m.impl.d, impl=SimpleNamespace(d=zeros())), 0),
+    "helper, assigned": (lambda: assigned(lambda m: m.impl, "d", impl=SimpleNamespace(d=zeros())), 0),
+    "nested": (lambda: in_place(lambda m: m.packed["a"][0], packed={"a": [zeros()]}), 0),
+    "tuple, assigned": (lambda: assigned(lambda m: m, "d", lambda t: (t, 1), first, d=(zeros(), 1)), 0),
+    "on the parameter": (on_the_parameter, 0),
+    "new list": (lambda: assigned(lambda m: m, "d", lambda t: [t], first, d=[]), 1),
+    "outside the module": (outside_the_module, 1),
+    "assigned outside the module": (assigned_outside_the_module, 1),
+}
+
+
+@pytest.mark.parametrize("kind", DOUBLED)
+def test_a_derived_tensor_is_updated(address, kind):
+    make, fallback = DOUBLED[kind]
+    module, read = make()
+    for weight, report in syncs(address, module):
+        assert read(module).equal(weight * 2)
+        assert report.fallback == fallback
+
+
+@pytest.mark.parametrize("kind", [kind for kind in DOUBLED if kind != "new list"])
+def test_a_refusal_leaves_a_derived_tensor_alone(address, kind):
+    module, read = DOUBLED[kind][0]()
+    module.unsent, before = nn.Parameter(torch.ones(1)), read(module).clone()
+    with fails("unsent"):
+        next(syncs(address, module))
+    assert read(module).equal(before)
+
+
+def test_a_second_model_that_the_loader_also_fills(address):
+    module, draft = Engine(lambda m: None), Engine(lambda m: None)
+
+    def load_both(weights):
+        weights = list(weights)
+        Engine.load_weights(module, weights)
+        draft.load_weights(weights)
+
+    module.load_weights = load_both
+    for weight, _ in syncs(address, module):
+        assert module.w.equal(weight) and draft.w.equal(weight)
+
+
+def test_an_attribute_that_the_first_sync_made_keeps_its_address(address):
+    module, read = assigned(lambda m: m, "d", d=None)
+    captured = None
+    for weight, report in syncs(address, module):
+        captured = read(module) if captured is None else captured
+        assert captured.equal(weight * 2)
+        assert report.planned == (report.version == 1)
+
+
+def test_a_cache_that_the_loader_resets_is_reset(address):
+    module = Engine(lambda m: setattr(m, "cache", None), cache=None)
+    for weight, report in syncs(address, module):
+        assert (module.cache, report.fallback) == (None, 0)
+        assert report.planned == (report.version < 3)
+        module.cache = weight * 2  # as the next forward pass would
+
+
+def test_a_cache_that_the_loader_empties_is_emptied(address):
+    module = Engine(lambda m: m.cache.clear(), cache={})
+    for weight, _ in syncs(address, module):
+        assert not module.cache
+        module.cache["w"] = weight * 2
+
+
+def test_a_derived_tensor_that_appears_later(address):
+    module = Engine(lambda m: hasattr(m, "d") and m.d.copy_(m.w * 2))
+    for weight, _ in syncs(address, module):
+        module.d = getattr(module, "d", weight * 2)
+        assert module.d.equal(weight * 2)
+
+
+def test_a_list_of_tensors_that_the_engine_replaces(address):
+    module, read = in_place(lambda m: m.d[0], d=[zeros()])
+    for weight, _ in syncs(address, module):
+        assert read(module).equal(weight * 2)
+        module.d = [tensor.clone() for tensor in module.d]
+
+
+def test_a_loader_that_caches_its_parameters_is_still_traced(address):
+    module = Engine(lambda m: setattr(m, "by_name", dict(m.named_parameters())))
+    for weight, report in syncs(address, module):
+        assert module.w.equal(weight) and report.fallback == 0
