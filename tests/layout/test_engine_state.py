@@ -153,3 +153,62 @@ def test_a_loader_that_caches_its_parameters_is_still_traced(address):
     module = Engine(lambda m: setattr(m, "by_name", dict(m.named_parameters())))
     for weight, report in syncs(address, module):
         assert module.w.equal(weight) and report.fallback == 0
+
+
+def test_a_flag_that_the_loader_sets_is_set(address):
+    module = Engine(lambda m: setattr(m, "stale", True), stale=True)
+    for _, report in syncs(address, module):
+        assert (module.stale, report.fallback) == (True, 0)
+        module.stale = False  # as the next forward pass would
+
+
+def test_a_constant_that_the_loader_makes_is_made(address):
+    module = Engine(lambda m: setattr(m, "scale", torch.arange(2.0)), scale=None)
+    for _, report in syncs(address, module):
+        assert module.scale.equal(torch.arange(2.0)) and report.fallback == 0
+
+
+def test_a_list_that_steers_the_loader_is_followed_when_it_changes(address):
+    module = Engine(lambda m: m.w.copy_(m.w[m.rows]), rows=[0, 1, 2, 3])
+    for weight, _ in syncs(address, module):
+        assert module.w.equal(weight[module.rows])
+        module.rows.append(module.rows.pop(0))
+
+
+def reads_the_old_values(module):
+    raw = module.w.data
+    module.w.data = raw * 2
+    module.d.copy_(raw)
+
+
+def keeps_the_old_values(module):
+    raw = module.w.data
+    module.w = nn.Parameter(raw * 2, requires_grad=False)
+    module.d = raw
+
+
+def writes_to_what_it_assigned(module):
+    module.d.copy_(module.w)
+    module.w.data = doubled = module.w.clone()
+    doubled.mul_(2)
+
+
+def reads_the_new_values(module):
+    module.w.data = module.w * 2
+    module.d.copy_(module.w.data[:] / 2)
+
+
+@pytest.mark.parametrize(
+    ("after_loading", "fallback"),
+    [
+        (reads_the_old_values, 1),
+        (keeps_the_old_values, 1),
+        (writes_to_what_it_assigned, 1),
+        (reads_the_new_values, 0),
+    ],
+)
+def test_an_assignment_is_a_copy_only_if_the_loader_cannot_tell(address, after_loading, fallback):
+    module = Engine(after_loading, d=zeros())
+    for weight, report in syncs(address, module):
+        assert module.w.equal(weight * 2) and module.d.equal(weight)
+        assert report.fallback == fallback

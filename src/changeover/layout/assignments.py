@@ -17,6 +17,8 @@ class Change(NamedTuple):
     key: Any
     old: Any
     new: Any
+    is_flag: bool
+    """Something of the module's own became True or False. Engines mark stale caches that way."""
 
 
 class Assignments:
@@ -40,7 +42,8 @@ class Assignments:
 
     def changes(self) -> Iterator[Change]:
         for nest, before in self._saved:
-            yield from _changes(nest.container, before)
+            for key, old, new in _changes(nest.container, before):
+                yield Change(nest.container, key, old, new, isinstance(new, bool) and not nest.shared)
 
     def undo(self) -> None:
         """Other threads may be reading the module, so nothing that stays is ever absent."""
@@ -49,7 +52,7 @@ class Assignments:
             if isinstance(container, set) and not nest.shared:
                 container.intersection_update(before)
                 container.update(before)
-            for _, key, old, new in _changes(container, before):
+            for key, old, new in _changes(container, before):
                 if nest.shared and not (tensors_within(old) or tensors_within(new)):
                     continue
                 if isinstance(container, list):
@@ -60,9 +63,9 @@ class Assignments:
                     container[key] = old
 
 
-def _changes(container: Any, before: Any) -> list[Change]:
+def _changes(container: Any, before: Any) -> list[tuple[Any, Any, Any]]:
     if isinstance(container, set) or not (container or before):
         return []
     olds, news = dict(items_of(before)), dict(items_of(container))
     pairs = ((key, olds.get(key, ABSENT), news.get(key, ABSENT)) for key in olds | news)
-    return [Change(container, key, old, new) for key, old, new in pairs if old is not new]
+    return [(key, old, new) for key, old, new in pairs if old is not new]

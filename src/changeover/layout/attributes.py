@@ -5,7 +5,9 @@ such as an attention back end. A helper's own helpers are left alone: they lead 
 """
 
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass
+from operator import getitem
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -55,16 +57,38 @@ def _attributes_of(value: Any) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
+def _is_table(value: Any, depth: int = MAX_DEPTH) -> bool:
+    """Whether it maps whole numbers to whole numbers, as a placement of experts does."""
+    if not (depth and type(value) in (list, tuple, dict) and value):
+        return False
+    return all(type(k) is int and (type(v) is int or _is_table(v, depth - 1)) for k, v in items_of(value))
+
+
+class _Tables:
+    """Tables may steer a loader. As a container, its every item is whether they are all as they were."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._slots = [container for container, _ in slots], [key for _, key in slots]
+        self._before = deepcopy(list(map(getitem, *self._slots)))
+
+    def __getitem__(self, key: str) -> bool:
+        try:
+            return list(map(getitem, *self._slots)) == self._before
+        except (RuntimeError, ValueError):  # an array or a tensor has taken a table's place
+            return False
+
+
 class Attributes:
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
         self.tensors: list[tuple[str, Slot]] = []
         self.nests: list[Nest] = []
         """Every container that a loader could change."""
         self.fixtures: list[Slot] = []
-        """The slots that lead to a tensor, or hold None and so may be waiting for one."""
+        """The slots that lead to a tensor, hold None and so may be waiting for one, or hold a flag."""
         self.open: list[Any] = []
         """The containers that would be longer if a tensor were added."""
         self._holds_tensors: dict[int, bool] = {}
+        self._tables: list[Slot] = []
         for prefix, module in modules:
             if id(vars(module)) in self._holds_tensors:
                 continue
@@ -73,6 +97,8 @@ class Attributes:
             for name, parameter in module._parameters.items():
                 if parameter is not None:
                     self._visit(f"{prefix}{name}.", vars(parameter), MAX_DEPTH - 1, shared=False)
+        if self._tables:
+            self.fixtures.append((_Tables(self._tables), "unchanged"))
 
     def _visit(self, prefix: str, container: Any, depth: int, *, shared: bool) -> bool:
         """Whether there is a tensor in it."""
@@ -84,10 +110,12 @@ class Attributes:
         for key, value in () if isinstance(container, set) else items_of(container):
             if depth == MAX_DEPTH and key in _MODULE_INTERNALS:
                 continue
+            if depth == MAX_DEPTH and _is_table(value):
+                self._tables.append((container, key))
             if isinstance(value, torch.Tensor):
                 self.tensors.append((f"{prefix}{key}", (container, key)))
                 holds = True
-            elif value is None and depth == MAX_DEPTH:
+            elif depth == MAX_DEPTH and (value is None or isinstance(value, bool)):
                 self.fixtures.append((container, key))
             elif depth and self._enter(f"{prefix}{key}.", value, depth, shared):
                 self.fixtures.append((container, key))

@@ -38,17 +38,17 @@ class Step:
 
 @dataclass
 class Assign:
-    """The operation that sets an attribute: to a tensor where the module had none, or to None."""
+    """The operation that sets an attribute: to a tensor where the module had none, to None or to a flag."""
 
     container: Any
     key: Any
     parameter: bool = False
     _made: Callable[[], torch.Tensor | None] = lambda: None
 
-    def __call__(self, value: torch.Tensor | None) -> None:
+    def __call__(self, value: torch.Tensor | bool | None) -> None:
         made = self._made()
-        if value is None:
-            self.container[self.key] = None
+        if not isinstance(value, torch.Tensor):
+            self.container[self.key] = value
         elif made is not None and made is self.container.get(self.key) and made.shape == value.shape:
             made.copy_(value)  # a CUDA graph may have captured its address by now
         else:

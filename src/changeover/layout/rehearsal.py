@@ -72,8 +72,8 @@ class Rehearsal(Sandbox):
         if buffer is not None:
             self.overwritten.append(region_of(old, buffer))
 
-    def introduce(self, container: Any, key: Any, new: torch.Tensor | None) -> None:
-        self.note([] if new is None else [local_of(new)])
+    def introduce(self, container: Any, key: Any, new: torch.Tensor | bool | None) -> None:
+        self.note([local_of(tensor) for tensor in tensors_in([new])])
 
     def _stand_in(self, value: Any) -> Any:
         kept = isinstance(value, torch.Tensor) and self.buffer_of(value) in self.scratch

@@ -16,8 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from changeover.layout.assignments import Assignments, Change
 from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import Inventory, is_dtensor, local_of
+from changeover.layout.rebinding import Rebindings
 from changeover.layout.records import region_of, tensor_on
 from changeover.layout.symbolic import (
+    SHAPE_ONLY,
     Symbolic,
     as_if_run,
     aten,
@@ -115,7 +117,8 @@ class Sandbox:
         """The tensor that the loader took last, until it has taken them all."""
         self.storages = engine.inventory.storages()
         self.strayed = False
-        """The loader changed state that no recipe can reach, such as another model's."""
+        """The loader did what no recipe can repeat, such as writing to another model."""
+        self._rebindings = Rebindings()
         self._own: dict[int, StorageWeakRef] = {}  # the loader's inputs, and what it has allocated
 
     def intercept(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -125,6 +128,12 @@ class Sandbox:
             self.note(tensors_in([*args, *kwargs.values()]))
             return as_if_run(op, written)
         result = self.operate(op, args, kwargs)
+        if rebindings := self._rebindings:
+            if is_view(op):
+                rebindings.inherit(args[0], tensors_in([result]))
+            elif op not in SHAPE_ONLY:
+                self.strayed |= any(map(rebindings.is_outdated, tensors_in([*args, *kwargs.values()])))
+                self.strayed |= any(map(rebindings.was_assigned, written))
         if op is aten.lift_fresh.default or not (written or is_view(op)):
             self._claim(tensors_in([result]))
         return result
@@ -139,8 +148,8 @@ class Sandbox:
         """The loader replaced a live tensor by one of another shape or dtype."""
         raise NotImplementedError
 
-    def introduce(self, container: Any, key: Any, new: torch.Tensor | None) -> None:
-        """The loader put a tensor where there was none, or None where there was one."""
+    def introduce(self, container: Any, key: Any, new: torch.Tensor | bool | None) -> None:
+        """The loader put a tensor where there was none, put None where there was one, or set a flag."""
         raise NotImplementedError
 
     def escape(self, tensor: torch.Tensor, *, reads: bool) -> torch.Tensor:
@@ -173,7 +182,9 @@ class Sandbox:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             self.reshape(old, new)
         elif self.buffer_of(new) != self.buffer_of(old) or region_of(new, 0) != region_of(old, 0):
+            self._rebindings.allow(old)
             old.copy_(new)
+            self._rebindings.add(old, new)
 
     def run(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         def offered() -> Iterator[tuple[str, torch.Tensor]]:
@@ -206,7 +217,7 @@ class Sandbox:
         if live and olds.keys() == news.keys() == live:
             for path, old in olds.items():
                 self.replace(old, news[path])
-        elif named and ((() in news and not live) or (change.new is None and olds)):
+        elif named and (change.is_flag or (() in news and not live) or (change.new is None and olds)):
             self.introduce(change.container, change.key, change.new)
         elif live or not all(self._is_parameter(tensor) for tensor in news.values()):
             self.strayed = True

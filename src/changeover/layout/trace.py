@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import TooScattered, dense_frame, dense_strides, extent, locate, restrict, whole
 from changeover.layout.contents import Constant, Content, Origin, Scalar, roots_of
+from changeover.layout.inventory import is_dtensor
 from changeover.layout.recipe import Assign, Recipe, Ref, Step, prune
 from changeover.layout.records import (
     Layout,
@@ -138,14 +139,16 @@ class Trace(Sandbox):
             self.symbols.untraceable |= node.roots()
         self.suspect |= self._computed_from([old, new])
 
-    def introduce(self, container: Any, key: Any, new: torch.Tensor | None) -> None:
-        if new is None:
-            self._record(Assign(container, key), (None,), {}, [], [])
+    def introduce(self, container: Any, key: Any, new: torch.Tensor | bool | None) -> None:
+        if not isinstance(new, torch.Tensor):
+            self._record(Assign(container, key), (new,), {}, [], [])
+        elif is_dtensor(new):
+            self.strayed = True
         elif node := self.symbols.node_of(new):
             self.symbols.untraceable |= node.roots()
-        elif (number := self._number(new)) is not None and number < 0:
+        elif (number := self._number(new)) is None or number < 0:
             self._record(Assign(container, key, isinstance(new, nn.Parameter)), (new,), {}, [new], [])
-        elif number is not None and new.numel():
+        elif new.numel():
             self.suspect.add(number)  # a new alias of live memory, which only the real loader can make
 
     def _made(self, op: OpOverload, result: Any) -> Any:
