@@ -275,3 +275,24 @@ def test_a_name_that_the_loader_rejects_is_reported_with_its_remedy(address):
         fails("value_head", "KeyError", "ignore"),
     ):
         step(sender, receiver)
+
+
+@pytest.mark.parametrize("known", ["embedding", "head"])
+def test_a_loader_need_know_only_one_name_of_a_tied_tensor(address, known):
+    module, tied = Tensors({known: torch.zeros(3, 2)}), torch.randn(3, 2)
+
+    def load(weights):
+        for name, tensor in weights:
+            dict(module.named_parameters())[name].data.copy_(tensor)
+
+    sender = changeover.Sender({"embedding": tied, "head": tied}, address)
+    with sender, changeover.Receiver(module, address, load) as receiver:
+        assert step(sender, receiver)[1].fallback == 0
+    assert module.get_parameter(known).equal(tied)
+
+
+def test_rows_that_a_loader_puts_in_one_place_are_refused(address):
+    module = Engine(lambda m, t: [m.w.data.copy_(half) for half in t.chunk(2)], shape=(6, 4))
+    sender, receiver = changeover.Sender(checkpoint(SPEC, 1), address), changeover.Receiver(module, address)
+    with sender, receiver, fails("different elements of w", "offsets"):
+        step(sender, receiver)

@@ -21,9 +21,27 @@ MAX_PASSES = 8
 """Each pass withholds more tensors from the trace. After the last, the real loader gets them all."""
 
 
+class _UnknownName(ChangeoverError):
+    """The loader has nowhere to put the tensor of this name."""
+
+    name: str
+
+
 def learn(engine: Engine, tensors: Mapping[str, Spec], aliases: Mapping[str, str]) -> Recipe:
     """The recipe for a trainer that sends `tensors`. The engine is left as it was."""
-    samples = Samples(tensors, aliases, engine.device)
+    while True:
+        try:
+            return _learn(engine, Samples(tensors, aliases, engine.device))
+        except _UnknownName as error:
+            # Checkpoints hold a tied tensor once, so a loader need only know one of its names.
+            first = aliases.get(error.name, error.name)
+            tensors = {name: spec for name, spec in tensors.items() if name != error.name}
+            if not any(aliases.get(name, name) == first for name in tensors):
+                raise
+
+
+def _learn(engine: Engine, samples: Samples) -> Recipe:
+    tensors = samples.tensors
     withheld: set[str] = set()
     for _ in range(MAX_PASSES):
         outcome = _attempt(engine, samples, withheld)
@@ -135,7 +153,12 @@ def _blame(sandbox: Sandbox, samples: Samples, error: Exception) -> ChangeoverEr
         if entry.local.view.buffer == buffer:
             what += f" for {entry.name} (shape {list(entry.local.size)} in the engine)"
             break
-    return ChangeoverError(
+    message = (
         f"the engine's loader rejected {what}: {describe(error)}; build both sides from the same "
         "configuration, or list a tensor that the engine doesn't need in Sender(ignore=...)"
     )
+    if name is None or not isinstance(error, KeyError | AttributeError):
+        return ChangeoverError(message)
+    unknown = _UnknownName(message)
+    unknown.name = name
+    return unknown

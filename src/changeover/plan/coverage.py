@@ -38,6 +38,11 @@ def prove_written(
         written = [(box, name) for name, region in copies[buffer] for box in frame.boxes(region)]
         if clash := _first_overlap(written):
             target = " and ".join(name for name, _ in held[:2]) or "one buffer"
+            if clash[0] == clash[1]:
+                raise ChangeoverError(
+                    f"different elements of {clash[0]} go to the same memory in the engine ({target}); "
+                    "check the loader's offsets, and that the engine's tensor isn't an expanded view"
+                )
             raise ChangeoverError(
                 f"{clash[0]} and {clash[1]} are different tensors on the trainer, but both go to the same "
                 f"memory in the engine ({target}); tie them on both sides or on neither, or list one in "
