@@ -167,6 +167,38 @@ def test_either_side_may_be_replaced_between_syncs(address):
     assert os.listdir(address) == []
 
 
+def test_an_engine_may_poll_with_a_short_timeout(address, route):
+    model, weights = module(), checkpoint(SPEC, 0)
+    sender = changeover.Sender(weights, address, route=route, staging_bytes=4096)
+
+    def poll():
+        with changeover.Receiver(model, address, timeout=1) as receiver:
+            receiver.receive()
+            with fails("didn't call send()"):
+                receiver.receive()
+            time.sleep(0.5)  # the next sync begins while the engine is elsewhere
+            return receiver.receive()
+
+    with sender, ThreadPoolExecutor(1) as pool:
+        polled = pool.submit(poll)
+        sender.send()
+        time.sleep(1.25)
+        overwrite(weights, checkpoint(SPEC, 2))
+        assert not sender.send().planned
+        assert polled.result().version == 2
+    assert_same(model, weights)
+
+
+def test_a_retry_is_not_failed_by_the_sync_that_the_engine_missed(address):
+    sender = changeover.Sender(checkpoint(SPEC, 1), address, timeout=0.5)
+    with sender, changeover.Receiver(module(), address, timeout=0.5) as receiver:
+        with fails("didn't call send()"):
+            receiver.receive()
+        with fails("engine rank", "no progress"):
+            sender.send()
+        assert step(sender, receiver)[1].version == 1
+
+
 def test_waiting_alone_ends_with_a_reason_and_does_no_harm(address):
     receiver = changeover.Receiver(module(), address, timeout=0.5)
     with fails("no Sender appeared", address):

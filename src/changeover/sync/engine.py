@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 
 import msgspec
@@ -25,6 +25,7 @@ from changeover.transport.messages import (
     PROTOCOL,
     Begin,
     Checked,
+    Failed,
     Go,
     Hello,
     Message,
@@ -58,7 +59,7 @@ class EngineRank:
             board,
         )
         self.broken = False
-        """Set before the first write. The Receiver clears it when the replica commits."""
+        self._begun = False
         self._links: dict[int, Peer] = {}
         self._destination: Destination | None = None
         self._devices = Devices(())
@@ -80,11 +81,21 @@ class EngineRank:
                     return self._write()
         raise ChangeoverError(f"the leader sent {type(request).__name__} out of turn; sync again")
 
-    def abandon(self) -> None:
-        """After a failure. Kernels in flight may still be using the memory that this lets go of."""
-        if self._destination is not None:
+    def abandon(self, reason: str) -> None:
+        """After a failure: free the trainer ranks that wait for us, and let go of their memory."""
+        if not self._begun:
+            return
+        self._begun = False
+        for link in self._links.values():
+            link.send(Failed(reason))
+        with suppress(ChangeoverError):  # a GPU that is hung must not hide the first cause
             self._devices.wait(lambda: None, self._board.timeout)
+        self.forget_plan()
+        if self._destination is not None:
             self._destination.release()
+
+    def commit(self) -> None:
+        self.broken = self._begun = False
 
     def forget_plan(self) -> None:
         if self._intake is not None:
@@ -98,6 +109,7 @@ class EngineRank:
         self._destination = None
 
     def _check(self) -> Checked:
+        self._begun = True
         if self._destination is not None and not self._destination.holds():
             self._destination = None
         if self._destination is None or self._intake is None:

@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from changeover.errors import describe
 from changeover.transport.endpoint import Address
 from changeover.transport.messages import Failed, Hello, Message, Ready
 from changeover.transport.peer import Peer
-from changeover.transport.switchboard import PeerError, Switchboard
+from changeover.transport.switchboard import PeerError, Switchboard, reason_for
 
 M = TypeVar("M", bound=Message)
 
@@ -26,19 +25,23 @@ class Follower:
             on_loss,
         )
         self._leader: Peer | None = None
+        self._standing = False
+        """We said Ready and gave up waiting, without taking it back."""
 
     def follow(self, ready: Ready, answer: Callable[[Message], Message], last: type[M]) -> M:
+        joined = False
         try:
             leader = self._join(ready)
-            self._board.vital = [leader]
+            joined, self._board.vital = True, [leader]
             while not isinstance(request := self._board.expect(leader, Message), last):
                 leader.send(answer(request))
             return request
         except BaseException as error:
-            reason = str(error) if isinstance(error, PeerError) else f"{self._name}: {describe(error)}"
-            # Trainer ranks leave the verdict to the leader. Engine ranks also tell those who supply them.
-            for peer in self._board.peers if self._hello.role == "engine" else filter(None, [self._leader]):
-                peer.send(Failed(reason))
+            # An engine may call receive() in a loop with a short timeout. If it withdrew each time, a sync
+            # that began between two calls would fail. This way the next call takes it up.
+            self._standing = not joined and self._hello.role == "engine"
+            if self._leader is not None and not self._standing:
+                self._leader.send(Failed(reason_for(error, self._name)))
             raise
         finally:
             self._board.vital = []
@@ -77,6 +80,10 @@ class Follower:
                 )
             return None
 
-        if self._leader is not None:
+        standing, self._standing = self._standing, False
+        if standing and self._leader is not None:
+            self._leader.read()
+            standing = not any(isinstance(message, Failed) for _, message in self._leader.inbox)
+        if self._leader is not None and not standing:
             announce(self._leader)
         return board.wait(joined, poll=0.02)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError
 from changeover.plan.coverage import prove_used
 from changeover.plan.manifest import Manifest
 from changeover.plan.routes import relay_ranks, share_rings
@@ -19,7 +19,7 @@ from changeover.sync.roster import Meeting, Replica, Roster
 from changeover.sync.trainer import TrainerRank
 from changeover.transport import messages as m
 from changeover.transport.peer import Peer
-from changeover.transport.switchboard import PeerError, Switchboard
+from changeover.transport.switchboard import PeerError, Switchboard, reason_for
 
 M = TypeVar("M", bound=m.Message)
 
@@ -42,7 +42,7 @@ class Leader:
         try:
             finish = self._sync(self._agree(version, meeting))
         except BaseException as error:
-            reason = str(error) if isinstance(error, PeerError) else f"trainer rank 0: {describe(error)}"
+            reason = reason_for(error, "trainer rank 0")
             self._readers = {}
             for peer in self._trainers + self._engines():
                 peer.send(m.Failed(reason))
@@ -148,6 +148,10 @@ class Leader:
             if reason := next((why for peer, why in failures.items() if peer in replica.ranks), None):
                 self._replicas.remove(replica)
                 self._failures.append(reason)
+                # The next sync waits for a replica that failed, but not for one that fell silent.
+                replica.member = not any(
+                    self._board.silent(peer) for peer in replica.ranks if peer in failures
+                )
                 for peer in replica.ranks:
                     peer.send(m.Failed(reason))
         if not self._replicas:

@@ -10,8 +10,8 @@ from typing import Self
 
 import torch.distributed as dist
 
-from changeover.errors import ChangeoverError, describe
-from changeover.transport.switchboard import PeerError, Switchboard
+from changeover.errors import ChangeoverError
+from changeover.transport.switchboard import PeerError, Switchboard, reason_for
 
 
 def seconds(name: str, value: object) -> float:
@@ -67,7 +67,7 @@ class Party:
         self.close()
 
     @contextmanager
-    def _call(self, abandon: Callable[[], None]) -> Iterator[None]:
+    def _call(self, abandon: Callable[[str], None]) -> Iterator[None]:
         kind = type(self).__name__
         if not self._busy.acquire(blocking=False):
             raise ChangeoverError(
@@ -79,13 +79,14 @@ class Party:
             self._board.start()
             try:
                 yield
-            except PeerError as error:
-                abandon()
-                raise ChangeoverError(str(error)) from None
             except BaseException as error:
-                abandon()
-                if isinstance(error, Exception):
-                    raise ChangeoverError(f"{self._name}: {describe(error)}") from error
-                raise
+                reason = reason_for(error, self._name)
+                try:
+                    abandon(reason)
+                finally:
+                    self._board.flush()
+                if not isinstance(error, Exception):
+                    raise
+                raise ChangeoverError(reason) from (None if isinstance(error, PeerError) else error)
         finally:
             self._busy.release()

@@ -95,7 +95,8 @@ class Receiver(Party):
 
         with self._call(self._own.abandon):
             commit = self._follower.follow(Ready(), answer, Commit)
-            self._version, self._own.broken = commit.version, False
+            self._version = commit.version
+            self._own.commit()
             self._follower.tell(Committed())
         written = self._own.written
         return Report(

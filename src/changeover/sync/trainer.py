@@ -71,7 +71,7 @@ class TrainerRank:
                     return Sent(self._supply.run(request.readers))
         raise ChangeoverError(f"the leader sent {type(request).__name__} out of turn; sync again")
 
-    def abandon(self) -> None:
+    def abandon(self, reason: str) -> None:
         """After a failure, transfers between trainer ranks may be half done."""
         if self._relay is not None:
             self._relay.close(failed=True)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, describe
 from changeover.transport import endpoint
 from changeover.transport.messages import Bye, Failed, Message, Pulse
 from changeover.transport.peer import Peer
@@ -22,6 +22,11 @@ _SPIN_SECONDS = 0.1
 
 class PeerError(ChangeoverError):
     """Another rank failed. The message already says which."""
+
+
+def reason_for(error: BaseException, name: str) -> str:
+    """What other ranks are told of an error that the rank called `name` has met."""
+    return str(error) if isinstance(error, PeerError) else f"{name}: {describe(error)}"
 
 
 class Switchboard:
@@ -90,14 +95,18 @@ class Switchboard:
                 return message.reason
         if peer.gone:
             return f"{peer.name} {peer.gone}; see its log, restart it and sync again"
-        if time.monotonic() - max(peer.heard, self._started) > self.timeout:
-            peer.read()  # it may be we who weren't listening
-            if time.monotonic() - peer.heard > self.timeout:
-                return (
-                    f"{peer.name} has made no progress for {self.timeout:g} s; "
-                    "see whether it is stuck or stopped, or raise the timeout"
-                )
+        if self.silent(peer):
+            return (
+                f"{peer.name} has made no progress for {self.timeout:g} s; "
+                "see whether it is stuck, stopped or busy elsewhere, or raise the timeout"
+            )
         return None
+
+    def silent(self, peer: Peer) -> bool:
+        if time.monotonic() - max(peer.heard, self._started) <= self.timeout:
+            return False
+        peer.read()  # it may be we who weren't listening
+        return not peer.gone and time.monotonic() - peer.heard > self.timeout
 
     def wait(self, ready: Callable[[], T | None], poll: float | None = None) -> T:
         """Pump until `ready` gives something. It must give up by a deadline, as `trouble` does."""
@@ -151,6 +160,12 @@ class Switchboard:
 
         self.wait(done)
         return answers, failures
+
+    def flush(self) -> None:
+        """Give the last words of a failed call a moment to leave, since nothing pumps between calls."""
+        deadline = time.monotonic() + min(self.timeout, 1)
+        while any(p.backlog and not p.gone for p in self.peers) and time.monotonic() < deadline:
+            self.pump(self._interval)
 
     def close(self) -> None:
         while self.peers:
