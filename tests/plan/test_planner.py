@@ -93,7 +93,7 @@ def test_a_small_model_gets_a_small_ring():
 
 
 def test_planning_imports_no_transport_or_engine():
-    code = "import sys, changeover.plan.planner, changeover.plan.coverage, changeover.plan.stream; print(*sys.modules)"
+    code = "import sys; from changeover.plan import coverage, planner, stream; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

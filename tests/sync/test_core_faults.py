@@ -71,10 +71,16 @@ def test_a_source_without_a_taker_is_named(address):
     )
 
 
+def test_names_that_only_differ_by_a_prefix_are_shown_side_by_side(address):
+    weights = {f"module.{name}": tensor for name, tensor in checkpoint(AB, 1).items()}
+    refused(address, lambda rank: weights, plain(AB), "loaded into a, b", "not taken here: module.a")
+
+
 def test_declared_gaps_are_allowed_and_left_alone(address, device):
     def train(rank):
         weights = checkpoint(AB | {"value_head.w": (3,)}, 1, device)
-        changeover.Sender(weights, address, ignore=["value_head.*"]).send()
+        weights |= {"layer._extra_state": b"opaque", "value_head.mask": torch.eye(2).to_sparse()}
+        changeover.Sender(weights, address, ignore=["value_head.*", "*._extra_state"]).send()
 
     def serve(rank):
         module = Tensors(checkpoint(AB | {"vision.w": (2,)}, 0, device))

@@ -164,6 +164,34 @@ def test_memory_that_numpy_also_uses_stays_where_it_is(address):
     assert module.w.tolist() == [5] * 4
 
 
+def test_both_sides_may_hold_the_very_same_tensor(address):
+    model, module = Tensors(checkpoint({"base": (512, 512)}, 1)), Tensors({})
+    module.base = model.base
+    with changeover.Sender(model, address) as sender, changeover.Receiver(module, address) as receiver:
+        step(sender, receiver)
+    assert_same(module, checkpoint({"base": (512, 512)}, 1))
+
+
+@pytest.mark.gpu
+def test_an_offload_that_is_still_in_flight_is_waited_for(address):
+    def serve(rank):
+        module = Tensors({"w": torch.zeros(1 << 20)})
+        with changeover.Receiver(module, address) as receiver:
+            receiver.receive()
+            receiver.receive()
+        return module.w.min().item()
+
+    def train(rank):
+        source, host = torch.ones(1 << 20, device="cuda"), torch.zeros(1 << 20, pin_memory=True)
+        with changeover.Sender({"w": host}, address, verify=False) as sender:
+            sender.send()
+            torch.cuda._sleep(500_000_000)
+            host.copy_(source, non_blocking=True)
+            sender.send()
+
+    assert run(Side(train), Side(serve))[1] == [1]
+
+
 def test_neither_side_keeps_a_replaced_tensor_alive(address, device):
     model, module = Tensors(checkpoint(SPEC, 1, device)), Tensors(checkpoint(SPEC, 0, device))
     sender, receiver = changeover.Sender(model, address, route="staged"), changeover.Receiver(module, address)

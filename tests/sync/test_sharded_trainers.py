@@ -93,6 +93,13 @@ def test_plain_shards_of_different_shapes_are_refused(address):
     )
 
 
+def test_plain_shards_of_one_shape_do_not_pass_for_replicas(address):
+    spec = {"w": (4, 4)}
+    refused(
+        address, lambda rank: checkpoint(spec, rank), whole(spec), "w holds different values", ranks=(2, 2)
+    )
+
+
 class Experts(nn.Module):
     """4 experts of width 6, with gate and up fused, on 2 ranks. It takes either form of checkpoint."""
 

@@ -1,8 +1,9 @@
 """The tensors that a module or mapping holds on this rank, and the buffers behind them."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ class Entry:
 class Buffer:
     device: torch.device
     nbytes: int
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def is_dtensor(value: object) -> bool:
@@ -78,9 +83,19 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
 
 
 class Inventory:
-    """A snapshot of names, geometry and addresses. With `attributes`, of unsaved tensors too."""
+    """A snapshot of names, geometry and addresses. With `attributes`, of unsaved tensors too.
 
-    def __init__(self, holder: nn.Module | Mapping[str, torch.Tensor], *, attributes: bool = False) -> None:
+    What isn't a plain tensor is refused, unless its name is `excused`.
+    """
+
+    def __init__(
+        self,
+        holder: nn.Module | Mapping[str, torch.Tensor],
+        excused: Sequence[str] = (),
+        *,
+        attributes: bool = False,
+    ) -> None:
+        self._excused = excused
         self.entries: list[Entry] = []
         self.buffers: list[Buffer] = []
         self.containers: list[Any] = []
@@ -127,6 +142,8 @@ class Inventory:
     def _add_mapping(self, mapping: Mapping[str, torch.Tensor]) -> None:
         self.containers.append(mapping)
         for key, value in mapping.items():
+            if isinstance(key, str) and not isinstance(value, torch.Tensor) and matches(key, self._excused):
+                continue
             if not isinstance(key, str) or not isinstance(value, torch.Tensor):
                 raise ChangeoverError(
                     f"{key!r} maps to {type(value).__name__}; "
@@ -157,6 +174,8 @@ class Inventory:
     def _add(self, name: str, container: Any, key: str | int, tensor: Any, saved: bool) -> None:
         local = local_of(tensor)
         if not _is_plain(local):
+            if matches(name, self._excused):
+                return
             raise ChangeoverError(
                 f"{name} is a sparse, quantised, lazily negated or subclassed tensor "
                 f"({type(local).__name__}), whose memory isn't its values; use a plain dense tensor"

@@ -51,10 +51,9 @@ class Engine:
     @property
     def device(self) -> torch.device:
         """Where most of the weights are."""
-        buffers = self.inventory.buffers
-        return (
-            max(buffers, key=lambda b: (b.device.type != "cpu", b.nbytes)).device if buffers else _T().device
-        )
+        buffers = [buffer for buffer in self.inventory.buffers if buffer.device.type != "meta"]
+        largest = max(buffers, key=lambda b: (b.device.type != "cpu", b.nbytes), default=None)
+        return largest.device if largest else torch.device("cpu")
 
 
 class _Operations(TorchDispatchMode):

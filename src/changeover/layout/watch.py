@@ -46,7 +46,7 @@ class Watch:
         self._slots = [e.container for e in entries], [e.key for e in entries]
         self._fixture_slots = [c for c, _ in inventory.fixtures], [key for _, key in inventory.fixtures]
         self._fixtures = list(map(getitem, *self._fixture_slots))
-        self._length = sum(map(len, inventory.containers))
+        self._lengths = list(map(len, inventory.containers))
         self._shards = [(n, t._spec) for n, t in enumerate(map(getitem, *self._slots)) if is_dtensor(t)]
 
         tensors = self._tensors() or []
@@ -92,7 +92,7 @@ class Watch:
             same_modules = all(map(is_, map(getitem, *self._fixture_slots), self._fixtures))
         except LookupError:
             return None
-        if not same_modules or sum(map(len, containers)) != self._length:
+        if not same_modules or list(map(len, containers)) != self._lengths:
             return None
         for index, spec in self._shards:
             if (found := getattr(held[index], "_spec", None)) is not spec and found != spec:

@@ -37,6 +37,14 @@ def uuid(index: int) -> str:
     return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
 
+def in_use() -> list[torch.device]:
+    """The GPUs on which this process has a context."""
+    states = (
+        _call("cuDevicePrimaryCtxGetState", _call("cuDeviceGet", n)) for n in range(torch.cuda.device_count())
+    )
+    return [torch.device("cuda", index) for index, (_, active) in enumerate(states) if active]
+
+
 @cache
 def _context(index: int) -> Any:
     torch.cuda.init()

@@ -59,6 +59,10 @@ class Devices:
         self.names = {device: identify(device) for device in devices}
         self.named = {name: device for device, name in self.names.items()}
         self.gpus = [device for device in self.names if device.type == "cuda"]
+        self._awaited = self.gpus
+        if HOST in self.named and torch.cuda.is_initialized():
+            # An offload may still be writing to host memory, from any GPU that this process uses.
+            self._awaited = cuda.in_use()
         self._spare: list[list[cuda.Fence]] = []
 
     def current(self) -> AbstractContextManager[None]:
@@ -67,7 +71,7 @@ class Devices:
 
     def mark(self, timeout: float, *, all_streams: bool = False) -> Mark:
         """Mark the work queued so far."""
-        fences = self._spare.pop() if self._spare else [cuda.Fence(device) for device in self.gpus]
+        fences = self._spare.pop() if self._spare else [cuda.Fence(device) for device in self._awaited]
         for fence in fences:
             fence.record(all_streams)
         return Mark(fences, self._spare, timeout)

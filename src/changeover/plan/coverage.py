@@ -2,24 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import lru_cache
 from math import gcd, prod
 
 from changeover.errors import ChangeoverError, some
 from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, volume, whole
+from changeover.layout.inventory import matches
 from changeover.layout.records import Piece, Region, itemsize
 from changeover.plan.manifest import Manifest
 
 
-def matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
 def prove_written(
-    saved: Sequence[tuple[str, Region]], pieces: list[Piece], covered: list[Region], frozen: Sequence[str]
+    saved: Sequence[tuple[str, Region]],
+    pieces: list[Piece],
+    covered: list[Region],
+    frozen: Sequence[str],
+    spare: list[str],
 ) -> None:
-    """Each element of the `saved` tensors is in one piece, or is `covered` otherwise, or is frozen."""
+    """Each element of the `saved` tensors is in one piece, or is `covered` otherwise, or is frozen.
+
+    `spare` names the sources that this rank takes nothing of, in case the error is one of naming.
+    """
     tensors: dict[int, list[tuple[str, Region]]] = defaultdict(list)
     copies: dict[int, list[tuple[str, Region]]] = defaultdict(list)
     others: dict[int, list[Region]] = defaultdict(list)
@@ -65,6 +68,7 @@ def prove_written(
         raise ChangeoverError(
             f"nothing that the trainer sends is loaded into {some(unwritten)}; send what is missing, or "
             "list it in Receiver(frozen=...) if it never changes"
+            + (f" (sent, but not taken here: {some(spare, 3)})" if spare else "")
         )
 
 

@@ -1,7 +1,7 @@
 """Everything that a trainer sends, gathered from its ranks' layouts."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from changeover.errors import ChangeoverError
@@ -46,6 +46,19 @@ class Manifest:
             if (first_name := first_names.setdefault((tensors[name], memory), name)) != name:
                 aliases[name] = first_name
         return cls(tensors, dict(holders), aliases)
+
+
+def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:
+    """Only one replica is read, so shards that pass for replicas would give a wrong engine and no error."""
+    first: dict[str, tuple[int, int]] = {}
+    for rank, hashes in enumerate(samples):
+        for name, value in hashes.items():
+            other, expected = first.setdefault(name, (rank, value))
+            if value != expected:
+                raise ChangeoverError(
+                    f"{name} holds different values on trainer ranks {other} and {rank}; a plain tensor "
+                    "counts as a whole one, so give shards as DTensors, or start replicas from the same weights"
+                )
 
 
 def _check_size(name: str, spec: Spec) -> None:

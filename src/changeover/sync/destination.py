@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from changeover.errors import ChangeoverError, describe, some
 from changeover.layout.boxes import Box, dense_strides, whole
@@ -22,6 +24,18 @@ from changeover.plan.manifest import Manifest
 from changeover.plan.planner import wanted_pieces
 
 
+class _Ticking(TorchFunctionMode):
+    """Each torch call that the real loader makes is a sign of progress."""
+
+    def __init__(self, tick: Callable[[], None]) -> None:
+        super().__init__()
+        self._tick = tick
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._tick()
+        return function(*args, **(kwargs or {}))
+
+
 class Destination:
     """Making one changes nothing in the module."""
 
@@ -36,7 +50,7 @@ class Destination:
         reshard(module)
         self._load, self._tick = load, tick
         self._learned_for = manifest.tensors, manifest.aliases
-        inventory = Inventory(module, attributes=load is not None)
+        inventory = Inventory(module, frozen, attributes=load is not None)
         if load is None:
             self._recipe = Recipe(_closest_layout(module, inventory, manifest, tick))
             self._device = torch.device("cpu")
@@ -48,7 +62,12 @@ class Destination:
         recipe = self._recipe
         self.pieces = wanted_pieces(manifest, recipe.layout)
         saved = [(entry.name, entry.local) for entry in inventory.entries if entry.saved]
-        prove_written(saved, self.pieces, recipe.covered, frozen)
+        taken = {piece.tensor for piece in self.pieces}.union(recipe.fallback, manifest.aliases)
+        spare = [name for name in manifest.tensors if name not in taken]
+        prove_written(saved, self.pieces, recipe.covered, frozen, spare)
+        self._in_inference_mode = any(
+            entry.container[entry.key].is_inference() for entry in inventory.entries
+        )
         self._watch = Watch(inventory, recipe.buffers())
         storages = inventory.storages()
         self._consulted = {buffer: storages[buffer].clone() for buffer in recipe.consulted}
@@ -111,7 +130,7 @@ class Destination:
                 run_epilogue(self._recipe.epilogue, self._storage, self._tick)
         if self._load is not None and self._specs:
             try:
-                with torch.inference_mode():
+                with torch.inference_mode(self._in_inference_mode), torch.no_grad(), _Ticking(self._tick):
                     self._load(self._hand_over())
             except Exception as error:
                 raise ChangeoverError(
@@ -124,7 +143,6 @@ class Destination:
 
     def _hand_over(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name in self._specs:
-            self._tick()
             yield name, self._assembled.pop(name)
 
     def _storage(self, buffer: int) -> torch.UntypedStorage:

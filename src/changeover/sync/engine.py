@@ -201,6 +201,9 @@ class EngineRank:
             intake = Intake(self._board, self._devices, self._links)
             unless_done.callback(intake.close)
             intake.prepare(copies, self._processes, schedule.verify)
+            # A trainer in this very process may have moved memory that both use, to share it.
+            if not self._destination.holds():
+                raise ChangeoverError("the module changed during receive(); leave it alone while a sync runs")
             self._bind(self._destination, intake)
             self._intake = intake
             unless_done.pop_all()

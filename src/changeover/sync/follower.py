@@ -73,7 +73,9 @@ class Follower:
                 leader.send(self._hello)
                 announce(leader)
             if time.monotonic() - max(started, leader.heard if leader else started) > board.timeout:
-                cause = "trainer rank 0 didn't call send()" if leader else f"{lost}no Sender appeared"
+                cause = f"{lost}no Sender appeared"
+                if leader is not None:
+                    cause = "trainer rank 0 didn't call send(), or this rank's replica wasn't complete"
                 raise PeerError(
                     f"{self._name} waited {board.timeout:g} s at {self._address}: {cause}; "
                     "check the address and the trainer's log, or raise the timeout"

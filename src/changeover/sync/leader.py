@@ -13,7 +13,7 @@ import msgspec
 
 from changeover.errors import ChangeoverError
 from changeover.plan.coverage import prove_used
-from changeover.plan.manifest import Manifest
+from changeover.plan.manifest import Manifest, check_replicas
 from changeover.plan.routes import relay_ranks, share_rings
 from changeover.sync.roster import Meeting, Replica, Roster
 from changeover.sync.trainer import TrainerRank
@@ -94,9 +94,10 @@ class Leader:
     def _plan(self) -> None:
         self._readers = {peer: number for number, peer in enumerate(self._engines())}
         self._planned_trainers = self._trainers
-        offers = self._ask_trainers(m.Describe(), m.Offer)
+        offers = self._ask_trainers(m.Describe(self._verify and bool(self._trainers)), m.Offer)
         plan, encoded = secrets.token_hex(8), msgspec.Raw(m.encode(offers))
         manifest = Manifest.of([offer.layout for offer in offers])
+        check_replicas([offer.samples for offer in offers])
         self._tell_engines(lambda peer: m.Offers(plan, self._readers[peer], encoded))
         needs = self._hear_engines(m.Needs)
         unused = {}

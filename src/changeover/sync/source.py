@@ -1,6 +1,7 @@
 """The trainer's weights on this rank: their layout, and whether they have changed since it was learned."""
 
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -11,11 +12,10 @@ from torch import nn
 from changeover.errors import ChangeoverError
 from changeover.layout.checkpoint import Checkpoint
 from changeover.layout.conversion import converted_layout
-from changeover.layout.inventory import Inventory, reshard
+from changeover.layout.inventory import Inventory, is_dtensor, matches, reshard
 from changeover.layout.records import Layout
 from changeover.layout.transformers import conversions
 from changeover.layout.watch import Watch
-from changeover.plan.coverage import matches
 
 Model = nn.Module | Mapping[str, torch.Tensor] | str | os.PathLike[str]
 Holder = nn.Module | Mapping[str, torch.Tensor]
@@ -39,7 +39,7 @@ class Source:
     def __init__(self, holder: Holder, ignore: Sequence[str], tick: Callable[[], None]) -> None:
         reshard(holder)
         self._holder = holder
-        self.inventory = Inventory(holder)
+        self.inventory = Inventory(holder, ignore)
         convert = next(conversions(holder), None)
         # If a conversion does arithmetic, state-dict names still reach another transformers model.
         layout = (convert and converted_layout(self.inventory, convert, tick)) or self.inventory.layout()
@@ -58,6 +58,19 @@ class Source:
             reshard(holder)
             addresses = self._watch.addresses()
         return addresses
+
+    def samples(self) -> dict[str, int]:
+        """A hash of a few elements of each plain matrix, which should be the same on every rank that has it.
+
+        Vectors are left out because some, such as running statistics, differ between true replicas.
+        """
+        hashes = {}
+        for entry in self.inventory.entries:
+            tensor = entry.container[entry.key]
+            if len(entry.shape) > 1 and entry.local.view.buffer in self.buffers and not is_dtensor(tensor):
+                corner = tensor.detach()[tuple(slice(None, None, -(-n // 4)) for n in entry.shape)]
+                hashes[entry.name] = zlib.crc32(repr(corner.tolist()).encode())
+        return hashes
 
     def names_on(self, buffers: set[int]) -> set[str]:
         return {entry.name for entry in self.inventory.entries if entry.local.view.buffer in buffers}

@@ -64,7 +64,7 @@ class TrainerRank:
         with self._devices.current():
             match request:
                 case Describe():
-                    return self._offer()
+                    return self._offer(request)
                 case Schedule():
                     return self._prepare(request)
                 case Go() if self._supply is not None:
@@ -129,7 +129,7 @@ class TrainerRank:
         self._source = source
         return inventory.addresses
 
-    def _offer(self) -> Offer:
+    def _offer(self, request: Describe) -> Offer:
         source, settings = self._source, self._settings
         assert source is not None
         self._forget_plan()
@@ -151,6 +151,7 @@ class TrainerRank:
             devices=[self._devices.names.get(buffer.device, HOST) for buffer in inventory.buffers],
             shareable=[buffer in shareable for buffer in range(len(inventory.buffers))],
             probes={self._devices.names[device]: self._probes[device][1] for device in self._devices.gpus},
+            samples=source.samples() if request.with_samples else {},
             process=process_name(),
             relay=gpus[0] if len(gpus) == 1 and settings.ranks > 1 else None,
             route=settings.route,

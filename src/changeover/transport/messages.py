@@ -81,7 +81,7 @@ class Checked(Message, frozen=True):
 
 
 class Describe(Message, frozen=True):
-    pass
+    with_samples: bool
 
 
 class Segment(Record, frozen=True):
@@ -106,6 +106,8 @@ class Offer(Message, frozen=True):
     """Each buffer's."""
     shareable: list[bool]
     probes: dict[str, Probe]
+    samples: dict[str, int]
+    """Hashes by which to tell replicas from shards that look like them."""
     process: str
     relay: str | None
     """The GPU from which this rank can exchange bytes with the other trainer ranks."""

@@ -69,12 +69,11 @@ class Engine(nn.Module):
 
     def __init__(self, blueprint: Blueprint, device: torch.device, rank: int, ranks: int) -> None:
         super().__init__()
-        self._blueprint, self._device = blueprint, device
         stacks = defaultdict(list)
         for name, tensor in blueprint.checkpoint():
             stacks[_EXPERT.sub("", name), tensor.shape, tensor.dtype].append(name)
         self.stacks = nn.ParameterList()
-        self._slots: dict[str, tuple[torch.Tensor, tuple[int, int, int] | None]] = {}
+        slots: dict[str, tuple[torch.Tensor, tuple[int, int, int] | None]] = {}
         for (key, shape, dtype), names in stacks.items():
             local, dim, cut = list(shape), int(bool(_ROW_PARALLEL.search(key))), None
             if ranks > 1 and len(shape) > 1 and shape[dim] % ranks == 0 and not _REPLICATED.search(key):
@@ -82,12 +81,14 @@ class Engine(nn.Module):
                 cut = dim, rank * local[dim], local[dim]
             stack = torch.empty([len(names), *local], dtype=dtype, device=device)
             self.stacks.append(nn.Parameter(stack, requires_grad=False))
-            self._slots.update({name: (stack[n], cut) for n, name in enumerate(names)})
+            slots.update({name: (stack[n], cut) for n, name in enumerate(names)})
+        # Functions, so that the module holds no more tensors than an engine's does.
+        self._slot, self._weights = slots.get, lambda version: blueprint.version(version, device)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in weights:
-            if name in self._slots:  # else it is a tied tensor's second name
-                target, cut = self._slots[name]
+            if slot := self._slot(name):  # else it is a tied tensor's second name
+                target, cut = slot
                 target.copy_(tensor if cut is None else tensor.narrow(*cut))
 
     def poison(self) -> None:
@@ -95,8 +96,8 @@ class Engine(nn.Module):
             stack.data.view(torch.uint8).fill_(0xFF)
 
     def first_wrong(self, version: int) -> str | None:
-        for name, whole in self._blueprint.version(version, self._device):
-            target, cut = self._slots[name]
+        for name, whole in self._weights(version):
+            target, cut = self._slot(name) or (whole[:0], None)
             if not torch.equal(target, whole if cut is None else whole.narrow(*cut)):
                 return name
         return None
