@@ -57,7 +57,7 @@ def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:
             if value != expected:
                 raise ChangeoverError(
                     f"{name} holds different values on trainer ranks {other} and {rank}; a plain tensor "
-                    "counts as a whole one, so give shards as DTensors, or start replicas from the same weights"
+                    "counts as a whole one, so give shards as DTensors, or make the replicas equal"
                 )
 
 
