@@ -52,13 +52,23 @@ class ShardedTrainer:
             tensor, whole = self._state[name], self._blueprint.values(name, version, self._device)
             if local_of(tensor).numel():
                 local_of(tensor).copy_(whole.chunk(self._ranks)[self._rank] if is_dtensor(tensor) else whole)
+            del whole  # or each rank holds two at a time
 
     def gathered(self) -> Weights:
         """Whole checkpoint tensors, as tools that all-gather need them."""
-        state = self._state
-        return self._blueprint.checkpoint(
-            lambda n: state[n].full_tensor() if is_dtensor(state[n]) else state[n]
-        )
+        return self._blueprint.checkpoint(self._gather)
+
+    def _gather(self, name: str) -> torch.Tensor:
+        """As FSDP2 gathers. DTensor's own `full_tensor` crashes on CUDA tensors over gloo."""
+        tensor, shard = self._state[name], local_of(self._state[name])
+        if not is_dtensor(tensor):
+            return tensor
+        rows = -(-len(tensor) // self._ranks)
+        if len(shard) < rows:
+            shard = torch.cat([shard, shard.new_empty(rows - len(shard), *tensor.shape[1:])])
+        whole = shard.new_empty(rows * self._ranks, *tensor.shape[1:])
+        torch.distributed.all_gather(list(whole.chunk(self._ranks)), shard)
+        return whole[: len(tensor)]
 
 
 Trainer = PlainTrainer | ShardedTrainer

@@ -8,6 +8,7 @@ import platform
 import statistics
 import time
 from collections import Counter
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -57,39 +58,46 @@ class _Bench:
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else 0
 
-    def floor_ms(self, nbytes: int, threads: int) -> float:
-        size, before = min(nbytes, _FLOOR_BYTES[self.device.type]), torch.get_num_threads()
-        torch.set_num_threads(threads)
+    def floors(self, nbytes: int) -> Iterator[float]:
+        """Timings, in ms, of a plain copy on every core, scaled to `nbytes`."""
+        size, on_gpu = min(nbytes, _FLOOR_BYTES[self.device.type]), self.device.type == "cuda"
         source = torch.empty(-(-size // 8), dtype=torch.int64, device=self.device).random_()
-        target, times = source.clone(), []
-        # Enough copies in a row that launching them and waiting for them don't count.
-        copies = 8 if self.device.type == "cuda" else 1
-        for _ in range(7):
+        target, threads = source.clone(), torch.get_num_threads()
+        copies = 8 if on_gpu else 1  # enough in a row that launching them and waiting for them don't count
+        while True:
+            torch.set_num_threads(len(os.sched_getaffinity(0)))
             self.settle()
             start = time.perf_counter()
             for _ in range(copies):
                 target.copy_(source)
             self.settle()
-            times.append((time.perf_counter() - start) / copies)
-        torch.set_num_threads(before)
-        return 1000 * statistics.median(times) * nbytes / size
+            seconds = (time.perf_counter() - start) / copies
+            torch.set_num_threads(threads)
+            yield 1000 * seconds * nbytes / size
 
 
 def train(rank: Rank, job: Job) -> None:
     bench, where = _Bench(rank, job, "trainer"), (Blueprint(job), rank.device)
     model = ShardedTrainer(*where, rank.index, rank.size) if job.sharded else PlainTrainer(*where)
     model.train_to(0)
+    bench.tidy()
     held: Counter[str] = Counter()
     for word in bench.meet():
         device, nbytes = word.split()
         held[device] += int(nbytes)
     for number, method in enumerate(bench.methods):
-        floor = bench.floor_ms(max(held.values()), len(os.sched_getaffinity(0))) if rank.index == 0 else 0
+        samples = bench.floors(max(held.values())) if rank.index == 0 else itertools.repeat(0.0)
+        # A host's memory bandwidth comes and goes, so its floor is taken beside each sync. A GPU's is
+        # steady, and has no room to spare.
+        if rank.device.type == "cuda":
+            samples = itertools.repeat(statistics.median(itertools.islice(samples, 7)))
+        floors = []
         bench.tidy()
         bench.meet()
         free, times = bench.free_bytes(), torch.zeros(job.repeats + 1, dtype=torch.float64)
         with method.sending(model, rank.index, os.path.join(job.directory, str(number))) as send:
             for repeat in range(len(times)):
+                floors.append(next(samples))
                 bench.meet()
                 time.sleep(0.03)  # the file is polled, so give the engine time to see it too
                 dist.all_reduce(torch.zeros(1))
@@ -100,6 +108,7 @@ def train(rank: Rank, job: Job) -> None:
             added = (free - bench.free_bytes()) / 2**20 if rank.device.type == "cuda" else None
             bench.meet()
             model.train_to(number + 1)
+            bench.tidy()
             bench.meet()
             send()
         wrong = any(bench.meet())
@@ -109,7 +118,7 @@ def train(rank: Rank, job: Job) -> None:
         if isinstance(report, Report) and not name.startswith(tuple(report.routes)):
             name += f" (fell back on {', '.join(report.routes)})"
         if rank.index == 0:
-            timings = statistics.median(later), min(later), max(later), first, floor
+            timings = statistics.median(later), min(later), max(later), first, statistics.median(floors)
             rank.report(Result(name, *timings, added, held.total(), _describe(rank.device), not wrong))
 
 
@@ -117,9 +126,9 @@ def serve(rank: Rank, job: Job) -> None:
     bench, model = _Bench(rank, job, "engine"), Engine(Blueprint(job), rank.device, rank.index, rank.size)
     model.poison()
     model.first_wrong(0)  # loads torch's own kernels now, so that they don't count as a method's memory
+    bench.tidy()
     bench.meet(f"{identify(rank.device)} {sum(stack.nbytes for stack in model.stacks)}")
     for number, method in enumerate(bench.methods):
-        bench.tidy()
         bench.meet()
         with method.receiving(model, rank.index, os.path.join(job.directory, str(number))) as receive:
             for _ in range(job.repeats + 1):
@@ -130,7 +139,9 @@ def serve(rank: Rank, job: Job) -> None:
             model.poison()
             bench.meet()
             receive()
-        bench.meet(model.first_wrong(number + 1) or "")
+        wrong = model.first_wrong(number + 1)
+        bench.tidy()
+        bench.meet(wrong or "")
 
 
 def _describe(device: torch.device) -> str:
