@@ -3,10 +3,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.command import job_for, show
 from changeover.cli.bench.job import Result
+from changeover.cli.bench.models import Engine
 from tests.support.processes import fails
 
 
@@ -51,3 +53,14 @@ def test_an_unknown_model(model):
 def test_an_inexact_method_fails_the_command():
     with fails("wrong after quick"):
         show([Result("quick", 1, 1, 1, 1, 1, None, 8, "cpu", exact=False)], as_json=False)
+
+
+def test_the_check_for_exactness_finds_poison_an_old_version_and_one_wrong_element():
+    blueprint, cpu = Blueprint(job_for("3x2", "plain", "local", None, 1)), torch.device("cpu")
+    engine = Engine(blueprint, cpu, rank=1, ranks=2)
+    engine.poison()
+    assert engine.first_wrong(1) == "0"
+    engine.load_weights(blueprint.version(1, cpu))
+    assert (engine.first_wrong(1), engine.first_wrong(2)) == (None, "0")
+    engine.stacks[2].data.view(torch.int16)[0, 0, -1] ^= 1
+    assert engine.first_wrong(1) == "2"

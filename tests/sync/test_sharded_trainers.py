@@ -67,7 +67,7 @@ def test_fsdp_over_tensor_parallelism(address, device, route):
     sync_exactly(address, spec, trainer, whole(spec), device, ranks=(4, 1), route=route)
 
 
-def test_replicas_share_the_load_and_send_each_byte_once(address, device):
+def test_replicas_send_each_byte_once(address, device):
     spec = {f"w{n}": (8, 8) for n in range(6)}
     report = sync_exactly(address, spec, Tensors, whole(spec), device, ranks=(3, 1))
     assert report.bytes == 6 * 8 * 8 * 4
