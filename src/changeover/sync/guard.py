@@ -58,9 +58,7 @@ class Guard:
                     "a mix of two versions. It will generate again once a sync succeeds."
                 )
         if not self._filled:
-            return (
-                "The engine's weights were dropped in sleep, and no sync has refilled them. Sync first."
-            )
+            return "The engine's weights were dropped in sleep, and no sync has refilled them. Sync first."
         missing = "static state hasn't been restored" if not self._restored else "KV cache is asleep"
         return f"The engine's {missing}. Finish waking it, or generate inside `with link.rollout():`."
 
@@ -115,6 +113,4 @@ class Guard:
 
     def _not_updating(self, wish: str) -> None:
         if self._updating:
-            raise ChangeoverError(
-                f"The engine is in an update, so it can't {wish}. Wait for that to end."
-            )
+            raise ChangeoverError(f"The engine is in an update, so it can't {wish}. Wait for that to end.")

@@ -1,0 +1,1 @@
+"""SGLang, through its plugin entry point. Only `private` imports it."""

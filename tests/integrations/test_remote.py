@@ -1,0 +1,174 @@
+"""The parts that SGLang and vLLM share, around an engine that is one small module in this process."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from torch import nn
+
+from changeover import ChangeoverError, Sender
+from changeover.integrations.engines import adapt
+from changeover.integrations.remote.engine import RemoteEngine
+from changeover.integrations.remote.messages import Terms, decode_answers, decode_command, encode, unchecked
+from changeover.integrations.remote.rank import Rank
+from changeover.integrations.remote.replicas import Replicas
+
+
+class Toy:
+    """A Host and its Channel. Sleep ruins every tensor."""
+
+    name, rank, group, group_size, gpu, keeps_weights = "the toy", 0, "", 1, None, False
+
+    def __init__(self):
+        self.module = nn.ModuleDict(
+            {"text": nn.Linear(4, 3, bias=False), "tower": nn.Linear(2, 2, bias=False)}
+        )
+        self.module.register_buffer("rotary", torch.arange(5.0), persistent=False)
+        self.module.scales = [torch.full((2,), 7.0)]
+        self.tower = self.module.tower.weight.detach().clone()
+        self.own = Rank(self)
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.module.get_parameter(name).data.copy_(tensor)
+
+    def release(self):
+        for tensor in (*self.module.parameters(), self.module.rotary, self.module.scales[0]):
+            tensor.data.fill_(float("nan"))
+
+    @contextmanager
+    def updating(self, terms, wrote):
+        yield
+
+    def call(self, command, seconds):
+        return decode_answers(encode([self.own.answer(decode_command(encode(command)))]))
+
+    def caches(self):
+        return ()
+
+    def check(self, *, sleeps):
+        pass
+
+    wake_weights = wake_cache = close = caches
+
+
+def test_replicas_keep_what_no_sync_rewrites_through_sleep(tmp_path):
+    toys = [Toy(), Toy()]
+    engine = Replicas([RemoteEngine(toy, Terms(frozen=("tower.*",))) for toy in toys])
+    weights = {"text.weight": torch.zeros(3, 4)}
+    with Sender(weights, tmp_path, receivers=engine._attach(str(tmp_path), "e", 20), timeout=20) as sender:
+        for version in (1, 2, 3):
+            weights["text.weight"].normal_()
+            engine._sleep()
+            engine._wake_weights()
+            engine._sleep()  # a roll-back must not take the ruins for the static state
+            engine._wake_weights()
+            engine._restore()
+            assert "Sync first" in toys[0].own.guard.refusal
+            with engine._receiving():
+                sender.send()
+            engine._wake_cache()
+            for toy in toys:
+                assert (toy.own.guard.state, toy.own.guard.version) == ("serving", version)
+                assert torch.equal(toy.module.text.weight, weights["text.weight"])
+                assert torch.equal(toy.module.tower.weight, toy.tower)
+                assert toy.module.rotary.tolist() == [0, 1, 2, 3, 4]
+                assert toy.module.scales[0].tolist() == [7, 7]
+    engine._detach()
+
+
+def test_a_later_link_cannot_freeze_what_sleep_has_dropped(tmp_path):
+    toy = Toy()
+    first = RemoteEngine(toy, Terms())
+    first._attach(str(tmp_path), "e", 20)
+    first._sleep()
+    first._detach()
+    with pytest.raises(ChangeoverError, match=r"tower\.weight can't be frozen"):
+        RemoteEngine(toy, Terms(frozen=("tower.*",)))._attach(str(tmp_path), "e", 20)
+
+
+def test_a_refused_sync_leaves_the_engine_serving(tmp_path):
+    toy = Toy()
+    engine = RemoteEngine(toy, Terms())
+    engine._attach(str(tmp_path), "e", 20)
+    sender = Sender({"text.weight": torch.zeros(3, 4)}, tmp_path, timeout=20)
+    with sender, pytest.raises(ChangeoverError, match=r"tower\.weight"), engine._receiving():
+        sender.send()
+    assert (toy.own.guard.state, toy.own.guard.version) == ("serving", 0)
+    engine._detach()
+
+
+def test_an_engine_that_cannot_see_the_directory_says_so(tmp_path):
+    with pytest.raises(ChangeoverError, match="one host"):
+        RemoteEngine(Toy(), Terms())._attach(str(tmp_path / "elsewhere"), "e", 20)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [b"\x80\x04.", "", "[]", '{"verb": "fly", "terms": {}}', '{"verb": "sleep", "terms": {}, "protocol": 0}'],
+)
+def test_bad_commands_are_refused(text):
+    with pytest.raises(ChangeoverError, match="command"):
+        decode_command(text)
+
+
+def test_an_unchecked_release_is_named(monkeypatch):
+    assert unchecked("SGLang", "1.2+cpu", ["1.2"]) is None
+    assert "1.2, and this is 1.3" in unchecked("SGLang", "1.3", ["1.2"])
+    monkeypatch.setenv("CHANGEOVER_UNCHECKED_ENGINE", "1")
+    assert unchecked("SGLang", "1.3", ["1.2"]) is None
+
+
+@pytest.mark.parametrize(
+    ("engine", "options", "message"),
+    [
+        (object(), {}, "can't drive a builtins.object"),
+        ([], {}, "empty"),
+        ("", {}, "isn't a server's address"),
+        ("/models/mine", {}, "isn't a server's address"),
+        (["http://127.0.0.1:1", "http://127.0.0.1:1/v1/"], {}, "twice"),
+        (object(), {"in_flight": "wait"}, "in_flight is 'wait'"),
+        (object(), {"keep_cache": "no"}, "keep_cache is 'no'"),
+    ],
+)
+def test_bad_arguments(engine, options, message):
+    with pytest.raises(ChangeoverError, match=message):
+        adapt(engine, **options)
+
+
+@contextmanager
+def serving(status, body):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(200 if self.headers.get("Authorization") == "Bearer key" else status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_servers_that_cannot_be_driven(tmp_path, monkeypatch):
+    with serving(404, {}) as url, pytest.raises(ChangeoverError, match="neither SGLang nor vLLM"):
+        adapt(url)
+    with serving(401, {"is_generation": True}) as url:
+        with pytest.raises(ChangeoverError, match="CHANGEOVER_API_KEY"):
+            adapt(url)
+        monkeypatch.setenv("CHANGEOVER_API_KEY", "key")
+        with pytest.raises(ChangeoverError, match="hasn't loaded changeover's plugin"):
+            adapt(url)._attach(str(tmp_path), "e", 5)
+    with socket.socket() as unheard, pytest.raises(ChangeoverError, match="can't be reached"):
+        unheard.bind(("127.0.0.1", 0))
+        adapt(f"http://127.0.0.1:{unheard.getsockname()[1]}")
