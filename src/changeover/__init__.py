@@ -6,21 +6,25 @@ from typing import TYPE_CHECKING, Any
 from changeover.errors import ChangeoverError
 
 if TYPE_CHECKING:
+    from changeover.integrations.connect import connect
     from changeover.integrations.local import LocalEngine
-    from changeover.sync.link import connect
+    from changeover.memory.arena import Arena
+    from changeover.memory.offload import Offload
     from changeover.sync.receiver import Receiver
     from changeover.sync.report import Report
     from changeover.sync.sender import Sender
 
-__all__ = ["ChangeoverError", "LocalEngine", "Receiver", "Report", "Sender", "connect"]
+__all__ = ["Arena", "ChangeoverError", "LocalEngine", "Offload", "Receiver", "Report", "Sender", "connect"]
 
 # Loaded on first use, so that `changeover --help` doesn't wait for torch.
 _HOMES = {
+    "Arena": "memory.arena",
     "LocalEngine": "integrations.local",
+    "Offload": "memory.offload",
     "Receiver": "sync.receiver",
     "Report": "sync.report",
     "Sender": "sync.sender",
-    "connect": "sync.link",
+    "connect": "integrations.connect",
 }
 
 

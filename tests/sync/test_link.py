@@ -114,7 +114,7 @@ def test_a_sync_that_fails_midway_breaks_the_engine_until_one_succeeds(engine, m
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [("http://localhost", r"can't drive a builtins.str"), (None, "No trainer rank gave")],
+    [(7.5, r"can't drive a builtins.float"), (None, "No trainer rank gave")],
 )
 def test_what_is_not_an_engine(given, message):
     with pytest.raises(ChangeoverError, match=message):

@@ -108,26 +108,8 @@ def test_insisting_on_the_direct_route_where_it_cannot_work_is_an_error(address)
     run(Side(train), Side(serve))
 
 
-@pytest.mark.parametrize("swap", [True, False], ids=["one memfd", "torch 2.11's way"])
-def test_host_sources_are_read_in_place(address, swap):
-    def trainer(rank):
-        from changeover.memory import host
-
-        host._CAN_SWAP &= swap
-
-    assert exchange(address, trainer, nothing) == [{"direct": TOTAL}]
-
-
-def test_host_sources_that_would_need_too_many_descriptors_are_staged(address):
-    def trainer(rank):
-        import resource
-
-        from changeover.memory import host
-
-        host._CAN_SWAP = False
-        resource.getrlimit = lambda kind: (8, 8)
-
-    assert exchange(address, trainer, nothing) == [{"staged": TOTAL}]
+def test_host_sources_are_read_in_place(address):
+    assert exchange(address, nothing, nothing) == [{"direct": TOTAL}]
 
 
 @pytest.mark.gpu

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, get_args
 
+from changeover.arguments import patterns
 from changeover.errors import ChangeoverError
 from changeover.integrations.remote.engine import Channel, RemoteEngine
 from changeover.integrations.remote.messages import InFlight, Terms
 from changeover.integrations.remote.replicas import Replicas
 from changeover.sync.driven import Engine
-from changeover.sync.party import patterns
 
 if TYPE_CHECKING:
     from types import ModuleType

@@ -1,1 +1,1 @@
-"""Memory that another process can map: CUDA IPC segments and memfd blocks."""
+"""Memory that another process can map, and memory that sleeps and wakes at fixed addresses."""

@@ -15,9 +15,13 @@ from changeover.errors import ChangeoverError
 class DriverError(ChangeoverError):
     """A driver call failed."""
 
+    @property
+    def out_of_memory(self) -> bool:
+        return str(self).endswith("OUT_OF_MEMORY")
+
 
 @cache
-def _driver() -> Any:
+def bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -25,8 +29,8 @@ def _driver() -> Any:
     return driver
 
 
-def _call(name: str, *args: Any) -> Any:
-    status, *results = getattr(_driver(), name)(*args)
+def call(name: str, *args: Any) -> Any:
+    status, *results = getattr(bindings(), name)(*args)
     if status:
         raise DriverError(f"{name} failed with {status.name}")
     return results[0] if len(results) == 1 else results
@@ -40,7 +44,7 @@ def uuid(index: int) -> str:
 def in_use() -> list[torch.device]:
     """The GPUs on which this process has a context."""
     states = (
-        _call("cuDevicePrimaryCtxGetState", _call("cuDeviceGet", n)) for n in range(torch.cuda.device_count())
+        call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", n)) for n in range(torch.cuda.device_count())
     )
     return [torch.device("cuda", index) for index, (_, active) in enumerate(states) if active]
 
@@ -48,28 +52,35 @@ def in_use() -> list[torch.device]:
 @cache
 def _context(index: int) -> Any:
     torch.cuda.init()
-    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
 
 
 @contextmanager
 def current(device: torch.device) -> Iterator[None]:
     """Make a GPU current on this thread. A thread with no context would open one on GPU 0."""
-    _call("cuCtxPushCurrent", _context(device.index))
+    call("cuCtxPushCurrent", _context(device.index))
     try:
         yield
     finally:
-        _call("cuCtxPopCurrent")
+        call("cuCtxPopCurrent")
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """The bytes that are free on a GPU, whichever process would ask, and all its bytes."""
+    with current(device):
+        free, total = call("cuMemGetInfo")
+    return free, total
 
 
 def allocate(device: torch.device, nbytes: int) -> int:
     """Memory that can always be shared, whichever allocator torch is set to use."""
     with current(device):
         try:
-            return int(_call("cuMemAlloc", nbytes))
+            return int(call("cuMemAlloc", nbytes))
         except DriverError:
             torch.cuda.empty_cache()
         try:
-            return int(_call("cuMemAlloc", nbytes))
+            return int(call("cuMemAlloc", nbytes))
         except DriverError as error:
             raise ChangeoverError(
                 f"no room for {nbytes >> 20} MiB of staging on {uuid(device.index)} ({error}); "
@@ -79,18 +90,18 @@ def allocate(device: torch.device, nbytes: int) -> int:
 
 def free(device: torch.device, address: int) -> None:
     with current(device):
-        _call("cuMemFree", address)
+        call("cuMemFree", address)
 
 
 def allocation_at(address: int) -> tuple[int, int]:
     """The start and size of the allocation around an address. Needs a current context."""
-    start, nbytes = _call("cuMemGetAddressRange", address)
+    start, nbytes = call("cuMemGetAddressRange", address)
     return int(start), nbytes
 
 
 def allocation_id(address: int) -> int | None:
     """A number that no other allocation of this process ever gets, even at the same address."""
-    driver = _driver()
+    driver = bindings()
     status, number = driver.cuPointerGetAttribute(
         driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, address
     )
@@ -104,72 +115,76 @@ def frees_so_far(device: torch.device) -> int:
 
 def export_handle(start: int) -> bytes:
     """The IPC handle of an allocation. Needs a current context. Fails for virtual and pooled memory."""
-    return bytes(_call("cuIpcGetMemHandle", start).reserved)
+    return bytes(call("cuIpcGetMemHandle", start).reserved)
 
 
 def open_handle(device: torch.device, raw: bytes) -> int:
     """Map another process's memory into our own GPU's context, whichever GPU it is on."""
-    driver = _driver()
+    driver = bindings()
     handle = driver.CUipcMemHandle()
     handle.reserved = raw
     with current(device):
         return int(
-            _call("cuIpcOpenMemHandle", handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+            call("cuIpcOpenMemHandle", handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         )
 
 
 def close_handle(device: torch.device, address: int) -> None:
     with current(device):
-        _call("cuIpcCloseMemHandle", address)
+        call("cuIpcCloseMemHandle", address)
 
 
 def pin(device: torch.device, address: int, nbytes: int) -> int:
     """Pin host memory, and return the address at which the GPU's kernels see it."""
-    driver = _driver()
+    driver = bindings()
     flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
     with current(device):
         try:
-            _call("cuMemHostRegister", address, nbytes, flags)
+            call("cuMemHostRegister", address, nbytes, flags)
         except DriverError as error:
             raise ChangeoverError(
                 f"can't pin {nbytes >> 20} MiB of host memory ({error}); lower Sender(staging_bytes=...)"
             ) from error
-        return int(_call("cuMemHostGetDevicePointer", address, 0))
+        return int(call("cuMemHostGetDevicePointer", address, 0))
 
 
 def unpin(device: torch.device, address: int) -> None:
     with current(device):
-        _call("cuMemHostUnregister", address)
+        call("cuMemHostUnregister", address)
 
 
 class Fence:
     """Marks work on a GPU, and is polled, because the driver's own waits have no deadline."""
 
     def __init__(self, device: torch.device) -> None:
-        driver = _driver()
+        driver = bindings()
         self.device, self._query = device, driver.cuEventQuery
         with current(device):
-            self._event = _call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            self._event = call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         weakref.finalize(self, _destroy_event, os.getpid(), self._event)
 
     def record(self, all_streams: bool) -> None:
         """Mark what has been queued on torch's current stream, or on any stream of this process."""
         with current(self.device):
             if not all_streams:
-                _call("cuEventRecord", self._event, torch.cuda.current_stream(self.device).cuda_stream)
+                self.record_on(torch.cuda.current_stream(self.device).cuda_stream)
                 return
             try:
-                _call("cuCtxRecordEvent", _context(self.device.index), self._event)
+                call("cuCtxRecordEvent", _context(self.device.index), self._event)
             except (RuntimeError, AttributeError):  # before CUDA 12.5
                 torch.cuda.synchronize(self.device)
 
+    def record_on(self, stream: int) -> None:
+        """Needs a current context."""
+        call("cuEventRecord", self._event, stream)
+
     def passed(self) -> bool:
         (status,) = self._query(self._event)
-        if status and status != _driver().CUresult.CUDA_ERROR_NOT_READY:
+        if status and status != bindings().CUresult.CUDA_ERROR_NOT_READY:
             raise DriverError(f"{uuid(self.device.index)} reports {status.name}; restart this process")
         return not status
 
 
 def _destroy_event(pid: int, event: Any) -> None:
     if os.getpid() == pid:
-        _driver().cuEventDestroy(event)
+        bindings().cuEventDestroy(event)

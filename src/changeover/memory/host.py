@@ -1,29 +1,67 @@
 """Host memory that another process can map. A memfd has no name to leak and isn't limited by /dev/shm."""
 
+import ctypes
 import fcntl
+import mmap
 import os
-import resource
-import shutil
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 
 from changeover.errors import ChangeoverError
+from changeover.memory import swap
 
 _ALIGNMENT = 64
-_CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11
+_MAP_FIXED = 0x10
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def memfd(nbytes: int) -> int:
+    fd = os.memfd_create("changeover", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, nbytes)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a reader can never get a bus error
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def map_at(address: int | None, nbytes: int, fd: int | None, *, populate: bool = False) -> int:
+    """Map a file, in place of whatever is at `address`. With no file, only hold the addresses."""
+    flags = (0 if address is None else _MAP_FIXED) | (mmap.MAP_POPULATE if populate else 0)
+    if fd is None:
+        found = _libc.mmap(address, nbytes, 0, flags | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    else:
+        found = _libc.mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags | mmap.MAP_SHARED, fd, 0)
+    if found == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(found)
+
+
+def unmap(address: int, nbytes: int) -> None:
+    _libc.munmap(address, nbytes)
+
+
+def check_size(fd: int, nbytes: int) -> None:
+    if not 0 < nbytes <= os.fstat(fd).st_size:
+        raise ChangeoverError(
+            f"shared memory is shorter than the {nbytes} bytes announced; "
+            "check that both sides run the same release of changeover"
+        )
 
 
 class Block:
     """A mapped memfd. It lives for as long as this object, or any process's mapping of it."""
 
     def __init__(self, nbytes: int) -> None:
-        self.fd = os.memfd_create("changeover", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = memfd(nbytes)
         weakref.finalize(self, os.close, self.fd)
-        os.ftruncate(self.fd, nbytes)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a reader can never get a bus error
         self.storage = map_descriptor(self.fd, nbytes)
 
 
@@ -37,11 +75,7 @@ class Place(NamedTuple):
 
 def map_descriptor(fd: int, nbytes: int) -> torch.UntypedStorage:
     """Map a file. The mapping doesn't need `fd` to stay open, and ends with the storage."""
-    if not 0 < nbytes <= os.fstat(fd).st_size:
-        raise ChangeoverError(
-            f"shared memory is shorter than the {nbytes} bytes announced; "
-            "check that both sides run the same release of changeover"
-        )
+    check_size(fd, nbytes)
     return cast(torch.UntypedStorage, torch.UntypedStorage.from_file(f"/proc/self/fd/{fd}", True, nbytes))
 
 
@@ -62,42 +96,20 @@ def shareable(storages: Sequence[torch.UntypedStorage], *, insist: bool) -> list
 
     def ours(storage: torch.UntypedStorage) -> bool:
         pinned = torch.cuda.is_initialized() and storage.is_pinned()
-        return storage.resizable() and not pinned and not (_CAN_SWAP and storage.is_shared())
+        return storage.resizable() and not pinned and not storage.is_shared()
 
-    allowed = [insist or _place_in_block(s) is not None or ours(s) for s in storages]
-    if _CAN_SWAP or insist:
-        return allowed
-    # Torch's own way takes a descriptor for each storage, and room in /dev/shm.
-    chosen = [s for s, ok in zip(storages, allowed, strict=True) if ok]
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    room = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
-    fits = len(chosen) < descriptors // 4 and sum(s.nbytes() for s in chosen if not s.is_shared()) < room // 2
-    return allowed if fits else [False] * len(allowed)
+    return [insist or _place_in_block(s) is not None or ours(s) for s in storages]
 
 
 def share(storages: Sequence[torch.UntypedStorage], tick: Callable[[], None]) -> list[Place]:
     """Move storages into shared memory in place: every tensor and view on them follows."""
-    if not _CAN_SWAP:
-        return [Place(*_share_singly(storage, tick), 0) for storage in storages]
     movers = [storage for storage in storages if _place_in_block(storage) is None]
     sizes = [-(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT for storage in movers]
     block, offset = Block(sum(sizes)) if movers else None, 0
     for storage, size in zip(movers, sizes, strict=True):
         assert block is not None
         tick()
-        was_ours = storage.resizable()
-        other: Any = block.storage[offset : offset + storage.nbytes()]
-        other.copy_(storage)
-        other._swap_data_ptr_(storage)
-        # `other` now holds the old memory, at which a NumPy array may still point.
-        vars(storage).update(_changeover_block=block, _changeover_old=None if was_ours else other)
+        swap.move(storage, block.storage[offset : offset + storage.nbytes()].copy_(storage))
+        vars(storage).update(_changeover_block=block)
         offset += size
     return [place for storage in storages if (place := _place_in_block(storage))]
-
-
-def _share_singly(storage: Any, tick: Callable[[], None]) -> tuple[int, int]:
-    tick()
-    fd, size = storage._share_fd_cpu_()
-    if fd < 0:
-        raise ChangeoverError('this torch can\'t move a mapped file into shared memory; use route="staged"')
-    return fd, size

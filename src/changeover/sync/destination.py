@@ -22,6 +22,7 @@ from changeover.layout.watch import Watch
 from changeover.plan.coverage import prove_written
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import wanted_pieces
+from changeover.sync import residence
 
 
 class _Ticking(TorchFunctionMode):
@@ -51,6 +52,7 @@ class Destination:
         self._load, self._tick = load, tick
         self._learned_for = manifest.tensors, manifest.aliases
         inventory = Inventory(module, frozen, attributes=load is not None)
+        residence.require_awake(inventory, inventory.addresses)
         if load is None:
             self._recipe = Recipe(_closest_layout(module, inventory, manifest, tick))
             self._device = torch.device("cpu")
@@ -68,7 +70,10 @@ class Destination:
         self._in_inference_mode = any(
             entry.container[entry.key].is_inference() for entry in inventory.entries
         )
-        self._watch = Watch(inventory, recipe.buffers())
+        self._inventory, self._used = inventory, recipe.buffers()
+        self._rewritten = {r.view.buffer for r in recipe.covered} | {p.view.buffer for p in self.pieces}
+        self._check_residence(inventory.addresses)
+        self._watch = Watch(inventory, self._used)
         storages = inventory.storages()
         self._consulted = {buffer: storages[buffer].clone() for buffer in recipe.consulted}
 
@@ -108,6 +113,7 @@ class Destination:
         if addresses is None:
             return False
         self._addresses = addresses
+        self._check_residence(addresses)
         return all(same_bytes(before, self._storage(buffer)) for buffer, before in self._consulted.items())
 
     def targets(self) -> np.ndarray:
@@ -140,6 +146,10 @@ class Destination:
 
     def release(self) -> None:
         self._assembled = {}
+
+    def _check_residence(self, addresses: np.ndarray) -> None:
+        residence.require_awake(self._inventory, addresses, self._used)
+        residence.require_rewritten(self._inventory, addresses, self._rewritten)
 
     def _hand_over(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name in self._specs:

@@ -10,13 +10,16 @@ from torch import nn
 
 from changeover.errors import ChangeoverError
 from changeover.kernels.program import check_bounds
+from changeover.layout.inventory import Inventory
 from changeover.layout.sandbox import Loader
+from changeover.memory.chunk import losses_so_far
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import plan
 from changeover.plan.routes import HOST, Lane, Topology, relay_ranks
 from changeover.plan.stream import stream_bytes
+from changeover.sync import residence
 from changeover.sync.destination import Destination
 from changeover.transport.endpoint import Address
 from changeover.transport.imports import reaches
@@ -60,6 +63,7 @@ class EngineRank:
         )
         self.broken = False
         self._begun = False
+        self._losses = 0
         self._links: dict[int, Peer] = {}
         self._destination: Destination | None = None
         self._devices = Devices(())
@@ -96,6 +100,17 @@ class EngineRank:
 
     def commit(self) -> None:
         self.broken = self._begun = False
+        self._losses = losses_so_far()
+
+    def dropped(self) -> bool:
+        """Whether an arena has dropped any of the weights since the last commit."""
+        losses = losses_so_far()
+        if losses != self._losses:
+            inventory = Inventory(self._module, self._frozen)
+            if residence.dropped(inventory, inventory.addresses, self._losses):
+                return True
+            self._losses = losses
+        return False
 
     def forget_plan(self) -> None:
         if self._intake is not None:
@@ -215,10 +230,12 @@ class EngineRank:
 
     def _write(self) -> Written:
         assert self._destination is not None and self._intake is not None
+        self._intake.borrow()
         self.broken = True
         self._destination.before_copies()
         self._intake.run()
         self._destination.after_copies()
         self._devices.wait(self._board.tick, self._board.timeout)
+        self._intake.give_back()
         self._destination.release()
         return self.written

@@ -1,10 +1,9 @@
-"""What Sender and Receiver have in common: checked arguments, one call at a time, and closing."""
+"""What Sender and Receiver have in common: one call at a time, and closing."""
 
-import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -12,25 +11,6 @@ import torch.distributed as dist
 
 from changeover.errors import ChangeoverError
 from changeover.transport.switchboard import PeerError, Switchboard, reason_for
-
-
-def seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ChangeoverError(f"{name} is {value!r}; give a positive, finite number of seconds")
-    return float(value)
-
-
-def whole_number(name: str, value: object, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value.__index__() <= most:
-        raise ChangeoverError(f"{name} is {value!r}; give a whole number from {least} to {most}")
-    return int(value.__index__())
-
-
-def patterns(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(pattern, str) for pattern in found):
-        raise ChangeoverError(f'{name} is {value!r}; give glob patterns, such as ["visual.*"]')
-    return found
 
 
 def process_group() -> tuple[int, int] | None:

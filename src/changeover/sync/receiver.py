@@ -6,13 +6,15 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from changeover.arguments import patterns, seconds, whole_number
 from changeover.errors import ChangeoverError
 from changeover.layout.inventory import unwrap
 from changeover.layout.sandbox import Loader
 from changeover.sync.engine import EngineRank
 from changeover.sync.follower import Follower
-from changeover.sync.party import Party, patterns, process_group, seconds, whole_number
+from changeover.sync.party import Party, process_group
 from changeover.sync.report import Report
+from changeover.sync.timeline import Timeline
 from changeover.transport.endpoint import Address
 from changeover.transport.messages import (
     MAX_RANKS,
@@ -80,17 +82,20 @@ class Receiver(Party):
 
     @property
     def broken(self) -> bool:
-        """True from a sync's first write until it commits. Serve nothing while it is."""
-        return self._own.broken
+        """True from a sync's first write until it commits, and from when an arena drops the weights until
+        the next commit. Serve nothing while it is."""
+        return self._own.broken or self._own.dropped()
 
     def receive(self) -> Report:
         """Wait for the trainer's next `send`, and return once this rank's whole replica has the weights."""
-        start = time.perf_counter()
+        start, timeline = time.perf_counter(), Timeline()
+        timeline.begin("meet")
         planned = False
 
         def answer(request: Message) -> Message:
             nonlocal planned
             planned |= isinstance(request, Offers)
+            timeline.follow(request)
             return self._own.answer(request)
 
         with self._call(self._own.abandon):
@@ -98,6 +103,7 @@ class Receiver(Party):
             self._version = commit.version
             self._own.commit()
             self._follower.tell(Committed())
+        timeline.end()
         written = self._own.written
         return Report(
             version=commit.version,
@@ -106,4 +112,5 @@ class Receiver(Party):
             routes=dict(written.routes),
             fallback=written.fallback,
             planned=planned,
+            phases=timeline.phases,
         )

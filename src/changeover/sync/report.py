@@ -1,6 +1,16 @@
 """What one sync did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    name: str
+    start: float
+    """As `time.time` gives it."""
+    seconds: float
+    resident_bytes: int
+    """At its end: in use on this rank's GPU, by all processes; with no GPU, the process's resident set."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,7 +18,7 @@ class Report:
     """Returned by `send` and `receive`.
 
     A receiver's figures are its own. A sender's are summed over every receiver, and are the same on all
-    trainer ranks, apart from `seconds`.
+    trainer ranks, apart from `seconds` and `phases`.
     """
 
     version: int
@@ -22,3 +32,20 @@ class Report:
     """Tensors that could not be traced, so were assembled whole for the engine's own loader."""
     planned: bool
     """Whether this sync had to plan, as the first does."""
+    phases: list[Phase] = field(default_factory=list, compare=False, repr=False)
+    """This rank's, in order. A rollout's report gets the last ones when its block ends."""
+
+    def metrics(self, prefix: str = "changeover/") -> dict[str, float]:
+        """Everything as a flat dictionary of numbers, for a logger."""
+        found: dict[str, float] = {
+            "version": self.version,
+            "seconds": self.seconds,
+            "bytes": self.bytes,
+            "fallback": self.fallback,
+            "planned": int(self.planned),
+        }
+        found |= {f"bytes/{route}": nbytes for route, nbytes in self.routes.items()}
+        for phase in self.phases:
+            found[f"seconds/{phase.name}"] = found.get(f"seconds/{phase.name}", 0) + phase.seconds
+            found[f"resident_bytes/{phase.name}"] = phase.resident_bytes
+        return {prefix + name: value for name, value in found.items()}

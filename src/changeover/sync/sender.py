@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
+from changeover.arguments import patterns, seconds, whole_number
 from changeover.errors import ChangeoverError
 from changeover.sync.follower import Follower
 from changeover.sync.leader import Leader
-from changeover.sync.party import Party, patterns, process_group, seconds, whole_number
+from changeover.sync.party import Party, process_group
 from changeover.sync.report import Report
 from changeover.sync.roster import Roster
 from changeover.sync.source import Model, opener
+from changeover.sync.timeline import Timeline
 from changeover.sync.trainer import Settings, TrainerRank
 from changeover.transport.endpoint import Address
 from changeover.transport.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
@@ -71,14 +73,22 @@ class Sender(Party):
 
         `version` defaults to one more than the last, starting from 1.
         """
-        start = time.perf_counter()
+        return self._send(version, settled=False)
+
+    def _send(self, version: int | None, *, settled: bool) -> Report:
+        """`settled`: the caller has waited for the GPU, and nothing that it has queued since writes to the
+        weights. So the sync needn't wait for an offload."""
+        start, timeline = time.perf_counter(), Timeline()
+        timeline.begin("meet")
         if version is not None:
             version = whole_number("version", version, 0, (1 << 62) - 1)
         with self._call(self._own.abandon):
+            self._own.start(timeline, settled)
             if isinstance(self._role, Leader):
                 finish = self._role.send(version)
             else:
                 finish = self._role.follow(Ready(version), self._own.answer, Finish)
+        timeline.end()
         return Report(
             version=finish.version,
             seconds=time.perf_counter() - start,
@@ -86,4 +96,5 @@ class Sender(Party):
             routes=finish.routes,
             fallback=finish.fallback,
             planned=finish.planned,
+            phases=timeline.phases,
         )

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -59,15 +59,15 @@ class Source:
             addresses = self._watch.addresses()
         return addresses
 
-    def samples(self) -> dict[str, int]:
+    def samples(self, asleep: Collection[int]) -> dict[str, int]:
         """A hash of a few elements of each plain matrix, which should be the same on every rank that has it.
 
         Vectors are left out because some, such as running statistics, differ between true replicas.
         """
-        hashes = {}
+        hashes, buffers = {}, self.buffers.difference(asleep)
         for entry in self.inventory.entries:
             tensor = entry.container[entry.key]
-            if len(entry.shape) > 1 and entry.local.view.buffer in self.buffers and not is_dtensor(tensor):
+            if len(entry.shape) > 1 and entry.local.view.buffer in buffers and not is_dtensor(tensor):
                 corner = tensor.detach()[tuple(slice(None, None, -(-n // 4)) for n in entry.shape)]
                 hashes[entry.name] = zlib.crc32(repr(corner.tolist()).encode())
         return hashes

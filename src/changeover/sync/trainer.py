@@ -11,9 +11,12 @@ import torch
 
 from changeover.errors import ChangeoverError
 from changeover.kernels.program import check_bounds
+from changeover.memory.chunk import Chunk, chunks_at
 from changeover.memory.devices import Devices
 from changeover.plan.routes import HOST
+from changeover.sync import residence
 from changeover.sync.source import Holder, Source
+from changeover.sync.timeline import Timeline
 from changeover.transport.exports import Exports, Ring, make_probe, process_name
 from changeover.transport.messages import (
     Begin,
@@ -57,8 +60,16 @@ class TrainerRank:
         self._links: dict[int, Peer] = {}
         self._supply: Supply | None = None
         self._relay: Relay | None = None
+        self._asleep: dict[int, Chunk] = {}
+        self._readable = self._addresses
+        """The addresses, but for the buffers that sleep: those are read from the host, and staged."""
+        self._timeline, self._settled = Timeline(), False
+
+    def start(self, timeline: Timeline, settled: bool) -> None:
+        self._timeline, self._settled = timeline, settled
 
     def answer(self, request: Message) -> Message:
+        self._timeline.follow(request)
         if isinstance(request, Begin):
             return self._check()
         with self._devices.current():
@@ -88,11 +99,13 @@ class TrainerRank:
     def _check(self) -> Checked:
         holder, source, board = self._holder(), self._source, self._board
         # The last optimizer step may still be running, on any stream. It can finish while we look.
-        trained = self._devices.mark(board.timeout, all_streams=True)
+        trained = self._devices.mark(board.timeout, all_streams=not self._settled)
         addresses = None if source is None else source.addresses(holder)
         changed = addresses is None
         if source is None or addresses is None:
             addresses = self._relearn(holder)
+        elif residence.asleep(addresses, source.buffers) != self._asleep:
+            addresses, changed = self._relearn(holder), True
         else:
             stale = set(self._exports.recycled())
             if addresses is not self._addresses:
@@ -100,16 +113,22 @@ class TrainerRank:
             if stale:
                 self._movers |= source.names_on(stale)
                 addresses, changed = self._relearn(holder), True
-            elif addresses is not self._addresses and self._supply is not None:
-                with self._devices.current():
-                    self._supply.bind(addresses)
-        self._addresses = addresses
+        self._locate(addresses)
         if changed:  # the devices may be others now
-            trained = self._devices.mark(board.timeout, all_streams=True)
+            trained = self._devices.mark(board.timeout, all_streams=not self._settled)
         trained.wait(board.tick)
         if self._devices.gpus:
             board.hurry()
         return Checked(changed)
+
+    def _locate(self, addresses: np.ndarray) -> None:
+        assert self._source is not None
+        asleep = residence.asleep(addresses, self._source.buffers)
+        readable = residence.readable(self._source.inventory, addresses, asleep)
+        if readable is not self._readable and self._supply is not None:
+            with self._devices.current():
+                self._supply.bind(readable)
+        self._addresses, self._asleep, self._readable = addresses, asleep, readable
 
     def _relearn(self, holder: Holder) -> np.ndarray:
         old, self._source = self._source, None
@@ -137,7 +156,8 @@ class TrainerRank:
         inventory, insist = source.inventory, settings.route == "direct"
         candidates = set() if settings.route == "staged" else set(source.buffers)
         if not insist:
-            candidates -= {e.local.view.buffer for e in inventory.entries if e.name in self._movers}
+            movers = {e.local.view.buffer for e in inventory.entries if e.name in self._movers}
+            candidates -= movers - chunks_at(self._addresses, bool).keys()  # in an arena they stay put
         storages = {
             buffer: storage for buffer, storage in inventory.storages().items() if buffer in candidates
         }
@@ -151,7 +171,7 @@ class TrainerRank:
             devices=[self._devices.names.get(buffer.device, HOST) for buffer in inventory.buffers],
             shareable=[buffer in shareable for buffer in range(len(inventory.buffers))],
             probes={self._devices.names[device]: self._probes[device][1] for device in self._devices.gpus},
-            samples=source.samples() if request.with_samples else {},
+            samples=source.samples(self._asleep.keys()) if request.with_samples else {},
             process=process_name(),
             relay=gpus[0] if len(gpus) == 1 and settings.ranks > 1 else None,
             route=settings.route,
@@ -183,7 +203,7 @@ class TrainerRank:
         addresses = source.addresses(self._holder())  # sharing moves host memory
         if addresses is None:
             raise ChangeoverError("the model changed during send(); don't train while a sync is running")
-        self._addresses = addresses
+        self._locate(addresses)
 
         if schedule.relays and (self._relay is None or self._relay.ranks != schedule.relays):
             if self._relay is not None:
@@ -194,7 +214,7 @@ class TrainerRank:
             supply = Supply(rank, board, self._devices, self._links, self._relay)
             unless_done.callback(supply.close)
             supply.prepare(lanes, copies, schedule.verify)
-            supply.bind(addresses)
+            supply.bind(self._readable)
             self._supply = supply
             unless_done.pop_all()
         for reader in self._links:

@@ -9,6 +9,7 @@ import torch
 
 from changeover.layout.records import storage_at
 from changeover.memory import cuda, host
+from changeover.memory.chunk import Chunk, chunk_at
 from changeover.transport.messages import Probe, Segment
 
 _NONCE = secrets.token_hex(8)
@@ -82,6 +83,9 @@ class Exports:
     def __init__(self) -> None:
         self.places: dict[int, tuple[Segment, int | None, int]] = {}
         """By buffer: its segment, the segment's descriptor, and the offset."""
+        self.chunks: dict[Segment, Chunk] = {}
+        """The arenas' chunks, which are lent for one step at a time so that they can sleep."""
+        self._in_chunks: dict[int, tuple[Segment, int]] = {}
         self._allocations: dict[int, tuple[Segment, int | None]] = {}
         self._starts: list[int] = []
         self._on_gpu: dict[int, tuple[Segment, int]] = {}
@@ -90,6 +94,13 @@ class Exports:
 
     def survey(self, storages: Mapping[int, torch.UntypedStorage], *, insist: bool) -> set[int]:
         """The buffers that can be shared. Nothing is moved yet."""
+        homes = {buffer: chunk_at(storage.data_ptr()) for buffer, storage in storages.items()}
+        for buffer, chunk in homes.items():
+            if chunk is not None and chunk.awake and chunk.shareable:
+                lent = Segment(chunk.nbytes, address=chunk.address, lent=True)
+                self.chunks[lent] = chunk
+                self._in_chunks[buffer] = lent, storages[buffer].data_ptr() - chunk.address
+        storages = {buffer: storage for buffer, storage in storages.items() if homes[buffer] is None}
         on_host = {b: s for b, s in storages.items() if s.device.type == "cpu"}
         allowed = host.shareable(list(on_host.values()), insist=insist)
         for device in {s.device for s in storages.values() if s.device.type == "cuda"}:
@@ -98,29 +109,31 @@ class Exports:
                 for buffer, storage in storages.items():
                     if storage.device == device and (segment := self._allocation_around(storage)):
                         self._on_gpu[buffer] = segment, storage.data_ptr() - segment.address
-        return {buffer for buffer, ok in zip(on_host, allowed, strict=True) if ok} | self._on_gpu.keys()
+        movable = {buffer for buffer, ok in zip(on_host, allowed, strict=True) if ok}
+        return movable | self._on_gpu.keys() | self._in_chunks.keys()
 
     def share(
         self, storages: Mapping[int, torch.UntypedStorage], buffers: Collection[int], tick: Callable[[], None]
     ) -> None:
-        on_host = sorted(buffer for buffer in buffers if buffer not in self._on_gpu)
+        in_place = self._on_gpu | self._in_chunks
+        on_host = sorted(buffer for buffer in buffers if buffer not in in_place)
         # Holding these keeps their descriptors open, and their addresses from being reused.
         self._held = [storages[buffer] for buffer in on_host]
         for buffer, place in zip(on_host, host.share(self._held, tick), strict=True):
             self.places[buffer] = Segment(place.file_bytes), place.fd, place.offset
-        for buffer in self._on_gpu.keys() & buffers:
-            segment, offset = self._on_gpu[buffer]
+        for buffer in in_place.keys() & buffers:
+            segment, offset = in_place[buffer]
             self.places[buffer] = segment, None, offset
 
     def recycled(self) -> Iterable[int]:
         """Shared buffers whose allocation has been freed. A new one may be at the very same address,
         while the engine's mapping still shows the old."""
         frees = {device: cuda.frees_so_far(device) for device in self._frees}
-        if frees == self._frees:
+        stale = {chunk.address for chunk in self.chunks.values() if chunk.closed}
+        if frees != self._frees:
+            stale |= {at for at, (_, number) in self._allocations.items() if cuda.allocation_id(at) != number}
+        elif not stale:
             return ()
-        stale = {
-            start for start, (_, number) in self._allocations.items() if cuda.allocation_id(start) != number
-        }
         found = [buffer for buffer, (segment, _, _) in self.places.items() if segment.address in stale]
         if not found:
             self._frees = frees

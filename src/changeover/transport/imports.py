@@ -1,4 +1,4 @@
-"""The engine's side of shared memory: mappings of a trainer's segments, which it keeps between steps."""
+"""The engine's side of shared memory: mappings of a trainer's segments."""
 
 import contextlib
 import os
@@ -6,9 +6,51 @@ from collections.abc import Callable
 
 import torch
 
-from changeover.memory import cuda, host
+from changeover.memory import cuda, host, virtual
 from changeover.transport.exports import bytes_at, process_name
 from changeover.transport.messages import Probe, Segment
+
+
+class Window:
+    """Addresses of our own, at which a trainer's chunk is mapped for one step at a time."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self._nbytes, self._device, self._open = nbytes, device, False
+        if device.type == "cpu":
+            self.address = host.map_at(None, nbytes, None)
+        else:
+            with cuda.current(device):
+                self.address = virtual.reserve(nbytes)
+
+    def open(self, fd: int) -> None:
+        if self._device.type == "cpu":
+            host.check_size(fd, self._nbytes)
+            host.map_at(self.address, self._nbytes, fd)
+        else:
+            with cuda.current(self._device):
+                handle = virtual.handle_from(fd)
+                try:
+                    virtual.map_at(self._device, self.address, self._nbytes, handle, writable=False)
+                finally:
+                    virtual.release(handle)  # the mapping is then all that we hold
+        self._open = True
+
+    def shut(self) -> None:
+        """No kernel may still be reading it."""
+        was_open, self._open = self._open, False
+        if was_open and self._device.type == "cpu":
+            host.map_at(self.address, self._nbytes, None)
+        elif was_open:
+            with cuda.current(self._device):
+                virtual.unmap(self.address, self._nbytes)
+
+    def close(self) -> None:
+        self.shut()
+        if self._device.type == "cpu":
+            host.unmap(self.address, self._nbytes)
+        else:
+            with cuda.current(self._device):
+                virtual.unreserve(self.address, self._nbytes)
 
 
 class Imports:
@@ -32,6 +74,11 @@ class Imports:
         address = cuda.open_handle(device, segment.handle)
         self._undo.append(lambda: cuda.close_handle(device, address))
         return address
+
+    def window(self, segment: Segment, device: torch.device) -> Window:
+        window = Window(segment.nbytes, device)
+        self._undo.append(window.close)
+        return window
 
     def close(self) -> None:
         while self._undo:

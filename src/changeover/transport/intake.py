@@ -12,8 +12,8 @@ from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
 from changeover.plan.routes import HOST, SLOTS, Lane
 from changeover.plan.stream import unpacking
-from changeover.transport.imports import Imports, close_all
-from changeover.transport.messages import Attach, Drained, Filled, Sums
+from changeover.transport.imports import Imports, Window, close_all
+from changeover.transport.messages import Attach, Drained, Filled, Lend, Sums
 from changeover.transport.peer import Peer
 from changeover.transport.switchboard import PeerError, Switchboard
 
@@ -24,6 +24,8 @@ class Intake:
         self._board, self._devices, self._links = board, devices, links
         self._imports = Imports()
         self._copies: Mapping[Lane, list[Copy]] = {}
+        self._windows: dict[int, list[list[Window]]] = {}
+        """By trainer rank, for each segment that it lends: a window for each of our devices that reads it."""
         self._neighbours: set[int] = set()
         self._starts: list[int] = []
         self._sizes: list[int] = []
@@ -58,6 +60,29 @@ class Intake:
             *(p for p, _ in self._summers),
         ):
             program.bind(self._sources, targets)
+
+    def borrow(self) -> None:
+        """Map the chunks that the trainer lends for this step."""
+        for rank, segments in self._windows.items():
+            link = self._links[rank]
+            self._board.expect(link, Lend)
+            descriptors = list(link.descriptors)
+            link.descriptors.clear()
+            try:
+                if len(descriptors) != len(segments):
+                    raise ChangeoverError(f"trainer rank {rank} lent other chunks than planned; sync again")
+                for fd, windows in zip(descriptors, segments, strict=True):
+                    for window in windows:
+                        window.open(fd)
+            finally:
+                close_all(descriptors)
+
+    def give_back(self) -> None:
+        """Unmap them, once the copies have ended. The trainer's sleep then really frees the memory."""
+        for segments in self._windows.values():
+            for windows in segments:
+                for window in windows:
+                    window.shut()
 
     def run(self) -> None:
         """One step's copies, and their verification. On a GPU, unverified copies may still be in flight."""
@@ -133,16 +158,24 @@ class Intake:
     ) -> None:
         """Map what one trainer rank has shared. Its buffers and rings get numbers among our sources."""
         unclaimed = iter(descriptors)
-        fds = [None if segment.handle else next(unclaimed) for segment in attach.segments]
+        fds = [None if segment.handle or segment.lent else next(unclaimed) for segment in attach.segments]
         mapped: dict[tuple[int, str], int] = {}
+        windows: dict[int, list[Window]] = {
+            n: [] for n, segment in enumerate(attach.segments) if segment.lent
+        }
+        if windows:
+            self._windows[rank] = list(windows.values())
 
         def source(number: int, offset: int, device: str) -> int:
             segment = attach.segments[number]
             if (number, device) not in mapped:
                 self._board.tick()
-                mapped[number, device] = self._imports.map(
-                    segment, fds[number], process, self._devices.named[device]
-                )
+                ours = self._devices.named[device]
+                if segment.lent:
+                    windows[number].append(self._imports.window(segment, ours))
+                    mapped[number, device] = windows[number][-1].address
+                else:
+                    mapped[number, device] = self._imports.map(segment, fds[number], process, ours)
             self._starts.append(mapped[number, device] + offset)
             self._sizes.append(segment.nbytes - offset)
             return len(self._starts) - 1

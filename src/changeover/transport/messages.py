@@ -12,7 +12,8 @@ Trainer rank 0 leads. Each other rank has a control link to it, and answers what
     Finish                          trainer ranks
 
 An engine rank also has a data link to each trainer rank that it reads: Pull and Attach once for each plan;
-then Filled and Drained for each slot of a ring, and Sums. Anyone may say Failed, Pulse or Bye at any time.
+then at each step Lend, Filled and Drained for each slot of a ring, and Sums. Anyone may say Failed, Pulse or
+Bye at any time.
 """
 
 from typing import Annotated, Literal
@@ -24,7 +25,7 @@ from changeover.layout.records import Layout, Record
 from changeover.plan.copies import Copy
 from changeover.plan.routes import Lane
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_RANKS = 1 << 16
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -91,6 +92,8 @@ class Segment(Record, frozen=True):
     handle: bytes = b""
     address: int = 0
     """For a reader in the same process, which can't open the handle."""
+    lent: bool = False
+    """It is an arena's chunk. Its descriptor comes with each Lend, and is given up before Written."""
 
 
 class Probe(Record, frozen=True):
@@ -157,6 +160,10 @@ class Go(Message, frozen=True):
     readers: list[int]
 
 
+class Lend(Message, frozen=True):
+    """It carries a descriptor for each segment that is lent, in their order."""
+
+
 class Filled(Message, frozen=True):
     lane: int
     round: int
@@ -199,7 +206,8 @@ class Finish(Message, frozen=True):
 
 _decoder = msgspec.msgpack.Decoder(
     Hello | Pulse | Bye | Failed | Ready | Begin | Checked | Describe | Offer | Offers | Needs | Schedule
-    | Pull | Attach | Planned | Go | Filled | Drained | Sums | Sent | Written | Commit | Committed | Finish
+    | Pull | Attach | Planned | Go | Lend | Filled | Drained | Sums | Sent | Written | Commit | Committed
+    | Finish
 )  # fmt: skip
 decode = _decoder.decode
 encode = msgspec.msgpack.encode

@@ -9,12 +9,13 @@ import torch
 from changeover.errors import ChangeoverError
 from changeover.kernels.program import Checksummer, Program, checksummer, copier
 from changeover.layout.records import View
+from changeover.memory.chunk import Chunk
 from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
 from changeover.plan.routes import SLOTS, Lane
 from changeover.plan.stream import packing, stream_bytes
 from changeover.transport.exports import Exports, Parcel, Ring, bytes_at
-from changeover.transport.messages import Attach, Drained, Filled, Sums
+from changeover.transport.messages import Attach, Drained, Filled, Lend, Sums
 from changeover.transport.peer import Peer
 from changeover.transport.relay import Relay
 from changeover.transport.switchboard import Switchboard
@@ -29,6 +30,7 @@ class Supply:
         """`links` are the data links, by reader."""
         self._rank, self._board, self._devices, self._links, self._relay = rank, board, devices, links, relay
         self._rings: dict[Lane, Ring] = {}
+        self._lent: dict[int, list[Chunk]] = {}
         self._ring_addresses = _NOWHERE
         self._packers: list[tuple[Program, int]] = []
         self._summers: list[tuple[Checksummer, dict[Lane, np.ndarray]]] = []
@@ -78,6 +80,7 @@ class Supply:
             for lane, ring in self._rings.items()
             if lane.reader == reader and lane.via == self._rank
         }
+        self._lent[reader] = [exports.chunks[segment] for segment in parcel.segments if segment.lent]
         self._links[reader].send(Attach(parcel.segments, places, rings), parcel.descriptors)
 
     def bind(self, sources: np.ndarray) -> None:
@@ -89,6 +92,9 @@ class Supply:
     def run(self, readers: Collection[int]) -> dict[int, str]:
         """One step. Returns the readers that failed on the way; the others aren't held up by them."""
         board = self._board
+        for reader, chunks in self._lent.items():
+            if chunks and reader in readers:
+                self._links[reader].send(Lend(), [chunk.descriptor() for chunk in chunks])
         lost = self._fill_rings(readers) if self._rings else {}
         for summer, _ in self._summers:
             summer.run(0, board.tick)

@@ -6,7 +6,8 @@ import operator
 import os
 import secrets
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,11 +20,16 @@ from changeover.integrations.local.messages import (
     Detach,
     Generate,
     Load,
+    Move,
     Progress,
     Receive,
     Request,
+    Share,
+    Stage,
 )
 from changeover.integrations.local.workers import Workers
+from changeover.sync.guard import State
+from changeover.sync.report import Phase
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +39,7 @@ MAX_PROMPTS = 1 << 20
 MAX_NEW_TOKENS = 1 << 20
 MAX_TIMEOUT = 1e6
 _GRACE_SECONDS = 10
+_KEPT_PHASES = 4096
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -43,7 +50,8 @@ class LocalEngine:
     turn), "cuda:N", or one of those for each rank; by default GPUs if there are any. `dtype` defaults to the
     checkpoint's. At most `max_batch` prompts are generated together. `timeout` is the longest time without
     a new token. The constructor returns once the model is loaded. Threads may share an engine; their calls
-    take turns.
+    take turns. `kv_cache_bytes` sets aside that much on each rank for the KV cache; by default a hand-over
+    gives it most of what is free once the trainer has left, and otherwise it grows as needed.
     """
 
     def __init__(
@@ -56,6 +64,7 @@ class LocalEngine:
         trust_remote_code: bool = False,
         max_batch: int = 64,
         timeout: float = 300,
+        kv_cache_bytes: int | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ChangeoverError(
@@ -69,14 +78,20 @@ class LocalEngine:
             raise ChangeoverError(f"timeout must be above 0 and at most {MAX_TIMEOUT:,.0f}, not {timeout!r}.")
         self._ranks = _whole("tp", tp, 1, MAX_TP)
         self._timeout = float(timeout)
+        if kv_cache_bytes is not None:
+            kv_cache_bytes = _whole("kv_cache_bytes", kv_cache_bytes, 1, 1 << 44)
         load = Load(
             model=os.path.expanduser(model),
             device=_device_names(device),
             dtype=dtype,
             trust_remote_code=bool(trust_remote_code),
             max_batch=_whole("max_batch", max_batch, 1, MAX_PROMPTS),
+            kv_cache_bytes=kv_cache_bytes,
             timeout=self._timeout,
         )
+        self._updating = False
+        self._phases: deque[tuple[int, Phase]] = deque(maxlen=_KEPT_PHASES)
+        """What each rank has done lately, for a trace."""
         self._turn = threading.RLock()
         self._address: str | None = None
         self._answers: dict[int, Answer] = {}
@@ -96,6 +111,35 @@ class LocalEngine:
     def version(self) -> int:
         """The last version committed. 0 is the checkpoint as loaded."""
         return self._answers[0].version
+
+    @property
+    def state(self) -> State:
+        """ "asleep", "mapped", "updating", "serving" or "broken": that of the rank furthest from serving."""
+        states = [answer.state for answer in self._answers.values()]
+        order: list[State] = ["asleep", "broken", "mapped", "serving"]
+        return "updating" if self._updating else min(states, key=order.index)
+
+    def sleep(self) -> None:
+        """Give up the KV cache and the weights. Only a sync brings the weights back. A rollout calls this."""
+        self._sleep()
+
+    def wake(self, *tags: str) -> None:
+        """Take back memory for "weights" or "kv_cache", or by default both. A rollout calls this."""
+        for tag in tags:
+            if tag not in ("weights", "kv_cache"):
+                raise ChangeoverError(f'The engine has no tag {tag!r:.80}. Use "weights" or "kv_cache".')
+        with self._turn:
+            was_asleep = self.state == "asleep"
+            try:
+                if not tags or "weights" in tags:
+                    self._wake_weights()
+                    self._restore()
+                if not tags or "kv_cache" in tags:
+                    self._wake_cache()
+            except ChangeoverError:
+                if was_asleep and self._workers.failure is None:
+                    self._sleep()
+                raise
 
     def generate(
         self,
@@ -120,11 +164,10 @@ class LocalEngine:
         )
         with self._turn:
             self._settle()
-            if any(answer.broken for answer in self._answers.values()):
-                raise ChangeoverError(
-                    "The engine is broken: a sync failed after it had begun to write, so the weights may be "
-                    "a mix of two versions. It will generate again once a sync succeeds."
-                )
+            # If only some ranks refused, the others would wait for them in a collective.
+            for answer in self._answers.values():
+                if answer.refusal is not None:
+                    raise ChangeoverError(answer.refusal)
             self._post(request, self._timeout)
             return self._collect().completions
 
@@ -138,7 +181,7 @@ class LocalEngine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The members that `changeover.sync.link.Engine` asks for.
+    # The members that `changeover.sync.driven.Engine` asks for.
 
     def _attach(self, address: str, replica: str, timeout: float) -> int:
         with self._turn:
@@ -149,22 +192,49 @@ class LocalEngine:
             self._address, self._sync_timeout = address, timeout
             return self._ranks
 
-    def _check(self) -> None:
+    def _gpus(self) -> list[str]:
+        return [answer.gpu for answer in self._answers.values() if answer.gpu is not None]
+
+    def _share(self, ranks_on: Mapping[str, int]) -> None:
+        with self._turn:
+            self._post(Share(dict(ranks_on)), self._timeout)
+            self._collect()
+
+    def _sleep(self) -> None:
+        self._move("sleep")
+
+    def _wake_weights(self) -> None:
+        self._move("wake_weights")
+
+    def _restore(self) -> None:
+        self._move("restore")
+
+    def _wake_cache(self) -> None:
+        self._move("wake_cache")
+
+    def _move(self, stage: Stage) -> None:
         with self._turn:
             self._settle()
+            if stage == "sleep" or self.state != "serving":
+                self._post(Move(stage), self._timeout)
+                self._collect()
 
     @contextmanager
     def _receiving(self) -> Iterator[None]:
         with self._turn:
             # The wait begins once `send` is over, when a Receiver has at most its own timeout left to run.
             self._post(Receive(), self._sync_timeout + _GRACE_SECONDS)
+            self._updating = True
             try:
                 yield
             except Exception:
                 # The trainer's error is the one to show, unless a worker's death explains it.
                 self._settle()
                 raise
-            self._collect()
+            else:
+                self._collect()
+            finally:
+                self._updating = False
 
     def _detach(self) -> None:
         with self._turn:
@@ -188,6 +258,7 @@ class LocalEngine:
             if isinstance(message, Answer):
                 self._answers[rank] = message
                 self._owing.remove(rank)
+                self._phases.extend((rank, phase) for phase in message.phases)
         try:
             self._workers.check()
         except ChangeoverError as error:

@@ -3,7 +3,12 @@
 Every request goes to every worker, and each answers with any number of `Progress`, then one `Answer`.
 """
 
+from typing import Literal
+
 import msgspec
+
+from changeover.sync.guard import State
+from changeover.sync.report import Phase
 
 LOAD_SECONDS = 1800.0
 """Loading may include a download and reports no progress, so it gets at least this long."""
@@ -30,6 +35,7 @@ class Load(msgspec.Struct, tag=True, kw_only=True):
     dtype: str
     trust_remote_code: bool
     max_batch: int
+    kv_cache_bytes: int | None
     timeout: float
 
 
@@ -50,6 +56,17 @@ class Receive(msgspec.Struct, tag=True):
     pass
 
 
+class Share(msgspec.Struct, tag=True):
+    ranks_on: dict[str, int]
+
+
+Stage = Literal["sleep", "wake_weights", "restore", "wake_cache"]
+
+
+class Move(msgspec.Struct, tag=True):
+    stage: Stage
+
+
 class Detach(msgspec.Struct, tag=True):
     pass
 
@@ -60,11 +77,15 @@ class Progress(msgspec.Struct, tag=True):
 
 class Answer(msgspec.Struct, tag=True, kw_only=True):
     version: int
-    broken: bool
+    state: State
+    refusal: str | None
+    """Why this rank can't generate now."""
+    gpu: str | None
+    phases: list[Phase]
     error: str | None = None
     """Why the request failed. The worker is still able to serve others."""
     completions: list[Completion] = []
     """From rank 0 only."""
 
 
-Request = Load | Generate | Attach | Receive | Detach
+Request = Load | Generate | Attach | Receive | Share | Move | Detach

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from changeover.errors import ChangeoverError
+from changeover.integrations.local.cache import Caches
 from changeover.integrations.local.loading import context_length, load_tokenizer
 from changeover.integrations.local.messages import Completion, Generate, Load
 
@@ -53,6 +54,7 @@ class Sampler:
         self._device = device
         self._max_batch = load.max_batch
         self._progress = progress
+        self._caches = Caches(model, device)
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self._tokenizer: Any = None
         try:
@@ -67,15 +69,20 @@ class Sampler:
         # banned tokens have to go.
         model.generation_config = GenerationConfig(eos_token_id=self._stops or None, pad_token_id=0)
 
-    def generate(self, request: Generate, version: int) -> list[Completion]:
+    def generate(self, request: Generate, version: int, slab: torch.Tensor | None) -> list[Completion]:
+        """`slab` is the KV cache's memory, if any was set aside."""
         prompts = [self._encode(*item, request.max_new_tokens) for item in enumerate(request.prompts)]
         random = torch.Generator(self._device).manual_seed(request.seed)
         # Similar lengths need less padding, and with the longest first, memory runs out early if at all.
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         done: dict[int, Completion] = {}
-        for start in range(0, len(order), self._max_batch):
-            indices = order[start : start + self._max_batch]
-            batch = self._batch([prompts[index] for index in indices], request, random, version)
+        capacity = self._caches.capacity(slab, max(map(len, prompts), default=0) + request.max_new_tokens)
+        while len(done) < len(order):
+            length = len(prompts[order[len(done)]]) + request.max_new_tokens
+            size = self._max_batch if capacity is None else min(self._max_batch, capacity // length)
+            indices = order[len(done) : len(done) + size]
+            cache = self._caches.options(slab, length)
+            batch = self._batch([prompts[index] for index in indices], request, random, version, cache)
             done.update(zip(indices, batch, strict=True))
         return [done[index] for index in range(len(prompts))]
 
@@ -100,7 +107,12 @@ class Sampler:
         return tokens
 
     def _batch(
-        self, prompts: list[list[int]], request: Generate, random: torch.Generator, version: int
+        self,
+        prompts: list[list[int]],
+        request: Generate,
+        random: torch.Generator,
+        version: int,
+        cache: dict[str, Any],
     ) -> list[Completion]:
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
@@ -111,6 +123,7 @@ class Sampler:
             attention_mask=mask.long().to(self._device),
             max_new_tokens=request.max_new_tokens,
             logits_processor=LogitsProcessorList([draw]),
+            **cache,
         )
         completions = []
         rows = zip(prompts, sequences[:, width:].tolist(), torch.cat(draw.logprobs, dim=1).cpu(), strict=True)

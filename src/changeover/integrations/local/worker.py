@@ -14,10 +14,14 @@ from changeover.integrations.local.messages import (
     Detach,
     Generate,
     Load,
+    Move,
     Progress,
     Receive,
     Request,
+    Share,
+    Stage,
 )
+from changeover.sync.guard import Guard
 
 if TYPE_CHECKING:
     from changeover.sync.receiver import Receiver
@@ -30,7 +34,10 @@ class Worker:
 
         from changeover.integrations.local.group import join_group, take_device
         from changeover.integrations.local.loading import load_shard
+        from changeover.integrations.local.memory import Memory
         from changeover.integrations.local.sampling import Sampler
+        from changeover.memory.devices import identify
+        from changeover.sync.timeline import Timeline
 
         transformers.logging.disable_progress_bar()
         devices = take_device(seat, load.device)
@@ -40,20 +47,29 @@ class Worker:
         self._model = load_shard(load, devices, seat.rank)
         self._sampler = Sampler(self._model, load, devices[seat.rank], lambda: channel.send(Progress()))
         self._receiver: Receiver | None = None
-        # Kept here because the weights outlive each link's Receiver.
-        self._version = 0
-        self._broken = False
+        self._gpu = identify(devices[seat.rank]) if devices[seat.rank].type == "cuda" else None
+        self._memory = Memory(self._model, devices[seat.rank], load.kv_cache_bytes, load.timeout)
+        self._guard = Guard()  # it outlives each link's Receiver, as the weights do
+        self._timeline = Timeline()
 
     def answer(self, request: Request) -> Answer:
         completions: list[Completion] = []
+        guard, timeline, failure = self._guard, self._timeline, None
         try:
             match request:
                 case Generate():
-                    completions = self._sampler.generate(request, self._version)
+                    guard.admit()
+                    timeline.begin("generate")
+                    completions = self._sampler.generate(request, guard.version, self._memory.slab)
                 case Attach():
                     self._attach(request)
                 case Receive():
                     self._receive()
+                case Share():
+                    self._memory.share(request.ranks_on)
+                case Move():
+                    timeline.begin(request.stage)
+                    self._move(request.stage)
                 case Detach():
                     self._detach()
         except Exception as error:
@@ -61,9 +77,31 @@ class Worker:
             # rank's peers may be waiting in a collective that it will never join.
             if self._seat.size > 1 and not isinstance(error, ChangeoverError):
                 raise
-            return Answer(version=self._version, broken=self._broken, error=_explain(error))
-        first = self._seat.rank == 0
-        return Answer(version=self._version, broken=self._broken, completions=completions if first else [])
+            failure = _explain(error)
+        timeline.end()
+        phases, timeline.phases = timeline.phases, []
+        return Answer(
+            version=guard.version,
+            state=guard.state,
+            refusal=guard.refusal,
+            gpu=self._gpu,
+            phases=phases,
+            error=failure,
+            completions=completions if self._seat.rank == 0 else [],
+        )
+
+    def _move(self, stage: Stage) -> None:
+        guard, memory = self._guard, self._memory
+        match stage:
+            case "sleep":
+                memory.adopt()
+                guard.sleep(memory.sleep)
+            case "wake_weights":
+                guard.wake_weights(memory.wake_weights)
+            case "restore":
+                guard.restore(memory.restore)
+            case "wake_cache":
+                guard.wake_cache(memory.wake_cache)
 
     def _attach(self, request: Attach) -> None:
         from changeover.sync.receiver import Receiver
@@ -80,12 +118,14 @@ class Worker:
     def _receive(self) -> None:
         if self._receiver is None:
             raise ChangeoverError("The engine has no link. Call changeover.connect first.")
+        self._guard.begin_update()
         try:
-            self._version = self._receiver.receive().version
+            report = self._receiver.receive()
         except BaseException:
-            self._broken |= self._receiver.broken
+            self._guard.end_update(None, wrote=self._receiver.broken)
             raise
-        self._broken = False
+        self._guard.end_update(report.version, wrote=True)
+        self._timeline.phases += report.phases
 
     def _detach(self) -> None:
         receiver, self._receiver = self._receiver, None

@@ -1,0 +1,151 @@
+"""Sleep and wake, beside torch_memory_saver: python -m benchmarks.memory. It needs a GPU with 80 GB."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+
+import torch
+
+import changeover
+from changeover.cli.bench.blueprint import Blueprint
+from changeover.cli.bench.command import job_for
+from changeover.cli.bench.models import Engine, PlainTrainer
+
+CACHE_BYTES, CACHE_LAYERS, REPEATS = 34 << 30, 27, 9
+GPU = torch.device("cuda", 0)
+
+
+def moonlight():
+    return Blueprint(job_for("moonlight-16b-a3b", "plain", "local:tp=1", None, 1))
+
+
+def timed(call):
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - start)
+
+
+def free():
+    return torch.cuda.mem_get_info()[0]
+
+
+def memory_saver():
+    from torch_memory_saver import torch_memory_saver
+
+    torch_memory_saver.hook_mode = "torch"
+    return torch_memory_saver
+
+
+def engine_memory(region):
+    """Weights as transformers fuses them, and a cache tensor for each layer."""
+    shapes = [(weight.shape, weight.dtype) for weight in moonlight().module.parameters()]
+    with region("weights"):
+        weights = [torch.empty(shape, dtype=dtype, device=GPU) for shape, dtype in shapes]
+    with region("kv_cache"):
+        size = CACHE_BYTES // CACHE_LAYERS
+        cache = [torch.empty(size, dtype=torch.uint8, device=GPU) for _ in range(CACHE_LAYERS)]
+    return weights, cache
+
+
+def sleep_and_wake():
+    saver, regional, adopting = memory_saver(), changeover.Arena(), changeover.Arena()
+    methods = {
+        "Arena, adopted": (adopting.sleep, adopting.wake),
+        "Arena, made in a region": (regional.sleep, regional.wake),
+        "torch_memory_saver": (saver.pause, saver.resume),
+    }
+    held = [engine_memory(lambda tag: contextlib.nullcontext())]
+    for tag, tensors in zip(("weights", "kv_cache"), held[0], strict=True):
+        adopting.adopt(tensors, tag, keep=False)
+    adopting.sleep()
+    held.append(engine_memory(lambda tag: regional.region(tag, keep=False)))
+    regional.sleep()
+    held.append(engine_memory(saver.region))
+    saver.pause()
+    nbytes = sum(tensor.nbytes for tensors in held[0] for tensor in tensors)
+
+    results = {name: [] for name in methods}
+    for _ in range(REPEATS):  # in turns, so that the driver's drift is the same for all
+        for (name, (sleep, wake)), (weights, cache) in zip(methods.items(), held, strict=True):
+            before = free()
+            woke = timed(wake)
+            taken = before - free()
+            assert weights[0].fill_(1).all() and cache[-1].fill_(1).all()
+            torch.cuda.empty_cache()
+            awake = free()
+            slept = timed(sleep)
+            results[name].append((slept, woke, slept + woke, taken / nbytes, (free() - awake) / taken))
+    print(
+        f"{nbytes / 1e9:.1f} GB of weights and KV cache, contents dropped, on {torch.cuda.get_device_name()}"
+    )
+    print(f"{'':26}{'sleep ms':>10}{'wake ms':>10}{'both ms':>10}{'takes':>9}{'returns':>9}")
+    for name, rows in results.items():
+        slept, woke, both, taken, returned = map(statistics.median, zip(*rows, strict=True))
+        print(f"{name:26}{slept:10.1f}{woke:10.1f}{both:10.1f}{taken:9.1%}{returned:9.1%}", flush=True)
+    return held  # torch_memory_saver's tensors can't be freed while they are paused
+
+
+def serve(address, pipe):
+    engine = Engine(moonlight(), GPU, 0, 1)
+    with changeover.Receiver(engine, address, timeout=300) as receiver:
+        for _ in range(2 * REPEATS + 1):
+            pipe.send(None)
+            receiver.receive()
+            if pipe.recv():
+                pipe.send(engine.first_wrong(1))
+
+
+def after_a_direct_sync():
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+
+    def hear():
+        if not ours.poll(300):
+            raise TimeoutError("the engine is silent")
+        return ours.recv()
+
+    with tempfile.TemporaryDirectory() as address:
+        engine = context.Process(target=serve, args=(address, theirs), daemon=True)
+        engine.start()
+        trainer, arena = PlainTrainer(moonlight(), GPU), changeover.Arena()
+        adopted = timed(lambda: arena.adopt(trainer.model, keep=False))
+        times, returned = [], []
+        with changeover.Sender(trainer.model, address, timeout=300, verify=False) as sender:
+            for repeat in range(2 * REPEATS + 1):
+                if last := repeat == 2 * REPEATS:
+                    trainer.train_to(1)
+                torch.cuda.synchronize()
+                hear()
+                time.sleep(0.03)
+                report = sender.send()
+                times.append(1000 * report.seconds)
+                assert set(report.routes) == {"direct"} and report.planned == (not repeat)
+                if repeat >= REPEATS and not last:
+                    size, awake = arena.resident_bytes(), free()
+                    arena.sleep()
+                    returned.append((free() - awake) / size)
+                    arena.wake()
+                ours.send(last)
+            wrong = hear()
+        engine.join(60)
+    print(f"\nMoonlight's 5,317 tensors in an arena, adopted in {adopted:.0f} ms, into another process")
+    print(f"direct sync, staying awake:   {statistics.median(times[1 : REPEATS + 1]):.1f} ms")
+    print(f"direct sync, after each wake: {statistics.median(times[REPEATS + 1 :]):.1f} ms")
+    print(f"sleep then returns at least {min(returned):.1%}; exact: {'NO' if wrong else 'yes'}", flush=True)
+    assert not wrong
+
+
+if __name__ == "__main__":
+    after_a_direct_sync()
+    gc.collect()
+    torch.cuda.empty_cache()
+    kept = sleep_and_wake()
+    os._exit(0)

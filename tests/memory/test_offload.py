@@ -1,0 +1,128 @@
+"""Offload: what moves, what doesn't, and that training can't tell."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import changeover
+from tests.support.memory import saves
+from tests.support.processes import Side, fails, run
+from tests.support.weights import assert_same, snapshot
+
+WIDTH = 128
+LAYER = 4 * WIDTH * WIDTH
+
+
+def build(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))).to(device)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def backward(model, seed=0, layers=3):
+    inputs = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(seed))
+    model[:layers](inputs.to(model[0].weight.device)).square().sum().backward()
+
+
+def moved(offload):
+    with saves() as copied:
+        offload.sleep()
+    offload.wake()
+    return sum(copied) / LAYER
+
+
+@pytest.mark.parametrize(
+    ("parts", "layers"),
+    [
+        ({}, 9),
+        ({"parameters": False}, 6),
+        ({"gradients": False}, 6),
+        ({"optimizer_state": False}, 6),
+        ({"parameters": False, "gradients": False, "optimizer_state": False}, 0),
+    ],
+)
+def test_each_part_is_selectable(device, parts, layers):
+    model, optimizer = build(device)
+    offload = changeover.Offload(model, optimizer, **parts)
+    backward(model)
+    optimizer.step()
+    backward(model, 1)
+    grads = snapshot({name: p.grad for name, p in model.named_parameters()})
+    assert moved(offload) == layers
+    assert_same({name: p.grad for name, p in model.named_parameters()}, grads)
+
+
+def test_dead_gradients_and_frozen_weights_are_not_moved(device):
+    model, optimizer = build(device)
+    model[0].requires_grad_(False)
+    offload = changeover.Offload(model, optimizer)
+    reference = changeover.Offload(copy.deepcopy(model))
+    counts = []
+    for step in range(3):
+        backward(model, step)
+        optimizer.step()
+        counts.append((moved(offload), moved(reference)))
+        assert all(parameter.grad is None for parameter in model.parameters())
+    assert counts == [(5, 3), (4, 0), (4, 0)]
+
+
+@pytest.mark.parametrize("habit", ["zero after", "zero before", "keep zeros", "accumulate", "reload"])
+def test_training_cannot_tell(device, habit):
+    def train(offloading):
+        model, optimizer = build(device)
+        offload = changeover.Offload(model, optimizer)
+
+        def pause():
+            if offloading:
+                offload.sleep()
+                offload.sleep()
+                offload.wake()
+                offload.wake()
+
+        for step in range(5):
+            pause()
+            if habit == "zero before":
+                optimizer.zero_grad()
+            backward(model, step, layers=3 - step % 2)  # the last layer is sometimes unused
+            if habit == "accumulate":
+                pause()
+                backward(model, 10 + step)
+            optimizer.step()
+            if habit != "zero before":
+                optimizer.zero_grad(set_to_none=habit != "keep zeros")
+            if habit == "reload":
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        state = {str(n): entry["momentum_buffer"] for n, entry in enumerate(optimizer.state.values())}
+        return snapshot(model) | snapshot(state)
+
+    assert_same(train(True), train(False))
+
+
+def test_ddp_gradients_stay_views_of_their_buckets():
+    def train(rank):
+        results = []
+        for offloading in (True, False):
+            model, optimizer = build("cpu")
+            wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+            offload = changeover.Offload(wrapped, optimizer)
+            for step in range(4):
+                wrapped(torch.full((2, WIDTH), rank + step / 10)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=step % 2 == 0)
+                if offloading:
+                    offload.sleep()
+                    offload.wake()
+            results.append(snapshot(model))
+        assert_same(*results)
+
+    run(Side(train, 2))
+
+
+def test_mistakes_are_named():
+    model, optimizer = build("cpu")
+    with fails("can't offload a SGD"):
+        changeover.Offload(optimizer)
+    with fails("optimizer is a Linear"):
+        changeover.Offload(model, model)
