@@ -1,8 +1,8 @@
 """The engine's weights on this rank: their recipe, its proof, and the parts of a sync that aren't copies."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from changeover.errors import ChangeoverError, describe, some
-from changeover.layout.boxes import Box, dense_strides, whole
+from changeover.layout.boxes import Box, dense_strides, volume, whole
 from changeover.layout.conversion import converted_layout
 from changeover.layout.inventory import Buffer, Inventory, reshard
 from changeover.layout.learn import learn
@@ -35,6 +35,19 @@ class _Ticking(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._tick()
         return function(*args, **(kwargs or {}))
+
+
+Sources = Callable[[torch.Tensor], Mapping[str, int] | None]
+"""How many elements each checkpoint tensor copies into a tensor's storage. None if nothing writes there."""
+
+
+@runtime_checkable
+class Reviewer(Protocol):
+    """A loader whose engine converts the weights afterwards, and so has to know which of them will arrive."""
+
+    def review(self, sources: Sources) -> Iterable[str]:
+        """Called with each new recipe, before any write, and may refuse it. It returns the checkpoint
+        tensors that can't go straight to the engine's memory, which the report counts as fallback."""
 
 
 class Destination:
@@ -73,6 +86,7 @@ class Destination:
         self._inventory, self._used = inventory, recipe.buffers()
         self._rewritten = {r.view.buffer for r in recipe.covered} | {p.view.buffer for p in self.pieces}
         self._check_residence(inventory.addresses)
+        self._diverted = frozenset(load.review(self._sources()) if isinstance(load, Reviewer) else ())
         self._watch = Watch(inventory, self._used)
         storages = inventory.storages()
         self._consulted = {buffer: storages[buffer].clone() for buffer in recipe.consulted}
@@ -90,7 +104,7 @@ class Destination:
 
     @property
     def fallback(self) -> int:
-        return len(self._specs)
+        return len(self._diverted.union(self._specs))
 
     def suits(self, manifest: Manifest) -> bool:
         return self._learned_for == (manifest.tensors, manifest.aliases)
@@ -146,6 +160,12 @@ class Destination:
 
     def release(self) -> None:
         self._assembled = {}
+
+    def _sources(self) -> Sources:
+        found: dict[int | None, Counter[str]] = {buffer: Counter() for buffer in self._rewritten}
+        for piece in self.pieces:
+            found[piece.view.buffer][piece.tensor] += volume(piece.box)
+        return lambda tensor: found.get(self._inventory.number(tensor))
 
     def _check_residence(self, addresses: np.ndarray) -> None:
         residence.require_awake(self._inventory, addresses, self._used)

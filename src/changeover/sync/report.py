@@ -29,7 +29,8 @@ class Report:
     routes: dict[str, int]
     """Those bytes by route: "direct", "staged", and the fallbacks "relay" and "host"."""
     fallback: int
-    """Tensors that could not be traced, so were assembled whole for the engine's own loader."""
+    """Tensors that went through the engine's own code, in extra memory: those that could not be traced, and
+    those that vLLM keeps in a format with no room for the checkpoint's."""
     planned: bool
     """Whether this sync had to plan, as the first does."""
     phases: list[Phase] = field(default_factory=list, compare=False, repr=False)
