@@ -86,7 +86,7 @@ class Destination:
         self._inventory, self._used = inventory, recipe.buffers()
         self._rewritten = {r.view.buffer for r in recipe.covered} | {p.view.buffer for p in self.pieces}
         self._check_residence(inventory.addresses)
-        self._diverted = frozenset(load.review(self._sources()) if isinstance(load, Reviewer) else ())
+        self._diverted: set[str] = set(load.review(self._sources()) if isinstance(load, Reviewer) else ())
         self._watch = Watch(inventory, self._used)
         storages = inventory.storages()
         self._consulted = {buffer: storages[buffer].clone() for buffer in recipe.consulted}
