@@ -15,7 +15,7 @@ from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.command import job_for
 from changeover.cli.bench.models import Engine, PlainTrainer
 
-CACHE_BYTES, CACHE_LAYERS, REPEATS = 34 << 30, 27, 9
+CACHE_BYTES, CACHE_LAYERS, REPEATS = 34 << 30, 27, 11
 GPU = torch.device("cuda", 0)
 
 
@@ -75,6 +75,7 @@ def sleep_and_wake():
     results = {name: [] for name in methods}
     for _ in range(REPEATS):  # in turns, so that the driver's drift is the same for all
         for (name, (sleep, wake)), (weights, cache) in zip(methods.items(), held, strict=True):
+            time.sleep(0.25)  # the driver wipes freed memory in the background, and a wake may wait for that
             before = free()
             woke = timed(wake)
             taken = before - free()

@@ -9,7 +9,7 @@ from torch import nn
 import changeover
 from tests.support.memory import saves
 from tests.support.processes import Side, fails, run
-from tests.support.weights import assert_same, snapshot
+from tests.support.weights import addresses, assert_same, snapshot
 
 WIDTH = 128
 LAYER = 4 * WIDTH * WIDTH
@@ -98,6 +98,30 @@ def test_training_cannot_tell(device, habit):
         return snapshot(model) | snapshot(state)
 
     assert_same(train(True), train(False))
+
+
+def test_a_checkpoint_can_be_saved_and_loaded_while_offloaded(device, tmp_path):
+    model, optimizer = build(device)
+    backward(model)
+    optimizer.step()
+    offload, view = changeover.Offload(model, optimizer), model[1].weight.detach()[3:, 5]
+    expected = snapshot(model)
+    momentum = optimizer.state[model[0].weight]["momentum_buffer"].cpu().clone()
+    offload.sleep()
+    torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "checkpoint")
+    weights, state = torch.load(tmp_path / "checkpoint", map_location="cpu")
+    assert_same(weights, expected)
+    assert state["state"][0]["momentum_buffer"].equal(momentum)
+    assert view[0].item() == weights["1.weight"][3, 5].item()
+    doubled = {name: 2 * tensor for name, tensor in weights.items()}
+    model.load_state_dict(doubled)
+    offload.wake()
+    assert_same(model, doubled)
+    assert view.cpu().equal(doubled["1.weight"][3:, 5])
+    places = addresses(model)
+    offload.sleep()
+    offload.wake()
+    assert addresses(model) == places
 
 
 def test_ddp_gradients_stay_views_of_their_buckets():

@@ -26,6 +26,10 @@ class Chunk(ABC):
 
     def __init__(self, device: torch.device, address: int, nbytes: int) -> None:
         self.device, self.address, self.nbytes = device, address, nbytes
+        self.location = address
+        """Where its tensors point. While a GPU's chunk sleeps, that may be its buffer on the host."""
+        self.tenants: list[weakref.ref[torch.UntypedStorage]] = []
+        """The storages that were moved into it. Those that torch allocates in it are unknown."""
         self.used = 0
         """How many bytes, from the start, have been given out."""
         self.keep, self.frozen = True, False
@@ -74,6 +78,15 @@ class Chunk(ABC):
     def _forked(self) -> None:  # noqa: B027
         """Runs in a forked child."""
 
+    @property
+    def usable(self) -> bool:
+        """Whether its tensors can be touched."""
+        return self.contents() == self.location
+
+    def _relocate(self, location: int) -> None:
+        self.location = location
+        _registry.publish()
+
     def sleep(self) -> None:
         if not self.keep:
             _registry.losses += 1
@@ -94,7 +107,7 @@ class Chunk(ABC):
 
 
 class _Registry:
-    """Every chunk of this process, by address. Readers take no lock: the table is replaced, never changed."""
+    """Every chunk of this process, by location. Readers take no lock: the table is only ever replaced."""
 
     def __init__(self) -> None:
         self.table: tuple[list[int], list[Chunk]] = [], []
@@ -104,17 +117,17 @@ class _Registry:
 
     def add(self, chunk: Chunk) -> None:
         self._chunks.add(chunk)
-        self._publish()
+        self.publish()
 
     def remove(self, chunk: Chunk) -> None:
         self._chunks.discard(chunk)
-        self._publish()
+        self.publish()
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         with self._lock:
             while True:  # a collection may close a chunk at any point in here
-                chunks = sorted(self._chunks.copy(), key=lambda chunk: chunk.address)
-                self.table = [chunk.address for chunk in chunks], chunks
+                chunks = sorted(self._chunks.copy(), key=lambda chunk: chunk.location)
+                self.table = [chunk.location for chunk in chunks], chunks
                 if len(chunks) == len(self._chunks):
                     return
 
@@ -139,7 +152,7 @@ def chunks_at(addresses: np.ndarray, wanted: Callable[[Chunk], object]) -> dict[
     chunks = [chunk for chunk in _registry.table[1] if wanted(chunk)]
     if not chunks:
         return {}
-    starts, sizes = np.array([(chunk.address, chunk.nbytes) for chunk in chunks], dtype=np.int64).T
+    starts, sizes = np.array([(chunk.location, chunk.nbytes) for chunk in chunks], dtype=np.int64).T
     nearest = np.searchsorted(starts, addresses, side="right") - 1
     inside = np.flatnonzero((nearest >= 0) & (addresses < (starts + sizes)[nearest]))
     return {index: chunks[n] for index, n in zip(inside.tolist(), nearest[inside].tolist(), strict=True)}

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from changeover.errors import ChangeoverError
-from changeover.memory import cuda, virtual
+from changeover.layout.records import storage_at
+from changeover.memory import cuda, swap, virtual
 from changeover.memory.chunk import Chunk, NoRoom, round_up
 
 
@@ -19,8 +20,19 @@ def _copy_stream(device: torch.device) -> int:
     return int(cuda.call("cuStreamCreate", cuda.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
+def _pull(device: torch.device, target: int, source: int, nbytes: int) -> None:
+    """Copy from the host with a kernel. The driver wipes freed memory with the engine that a plain copy would
+    use, so just after a KV cache has been given up, such a copy has to wait: 2.5 ms for each GiB freed."""
+    into, words = (
+        torch.empty(0, dtype=torch.int32, device=device).set_(storage_at(address, nbytes, device))
+        for address in (target, source)
+    )
+    with torch.cuda.stream(torch.cuda.ExternalStream(_copy_stream(device), device)):
+        torch.bitwise_or(words, 0, out=into)
+
+
 class _Backup:
-    """Pinned host memory. With a `handle`, it can stand in at a sleeping chunk's own addresses."""
+    """Pinned host memory, which kernels can use too. Virtual memory pins twice as fast as the older call."""
 
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self.device, self.nbytes = device, nbytes
@@ -37,6 +49,7 @@ class _Backup:
                 ) from error
         finalizer = weakref.finalize(self, _unpin, os.getpid(), device, self.address, nbytes, self.handle)
         finalizer.atexit = False
+        _pull(device, self.address, self.address, 512)  # load the kernel now: a wake may leave no room to
 
     def _pin_virtual(self) -> None:
         with contextlib.ExitStack() as undo:
@@ -45,6 +58,8 @@ class _Backup:
             self.address = virtual.reserve(self.nbytes)
             undo.callback(virtual.unreserve, self.address, self.nbytes)
             virtual.map_at(self.device, self.address, self.nbytes, handle)
+            with contextlib.suppress(cuda.DriverError):
+                virtual.open_to_host(self.device, self.address, self.nbytes)
             self.handle = handle
             undo.pop_all()
 
@@ -85,7 +100,6 @@ class GpuChunk(Chunk):
             undo.callback(virtual.unreserve, address, nbytes)
             virtual.map_at(device, address, nbytes, self._handle)
             undo.pop_all()
-        self._mapped = True
         self._fd: int | None = None
         self._backup: _Backup | None = None
         self._fence: cuda.Fence | None = None
@@ -99,33 +113,50 @@ class GpuChunk(Chunk):
                 self._backup = fits[0] if fits else _Backup(self.device, self.nbytes)
                 if fits:
                     self.spares.remove(self._backup)
-            self._copy(self._backup.address, self.address)
+            cuda.call(
+                "cuMemcpyAsync", self._backup.address, self.address, self.used, _copy_stream(self.device)
+            )
+            self._mark()
 
     def settled(self) -> bool:
         return self._fence is None or self._fence.passed()
 
     def release(self) -> None:
+        # Touching unmapped memory is fatal to a process, so tensors show the backup while they sleep. Mapping
+        # it at their own addresses would do that too, but takes 8 to 17 ms for each GiB.
+        if self.keep and self._backup is not None and self.tenants:
+            for storage in self._tenants():
+                swap.point_away(storage, storage.data_ptr() - self.address + self._backup.address)
+            self._relocate(self._backup.address)
         with cuda.current(self.device):
             self._let_go()
             self.awake = False
-            self._stand_in()
 
     def acquire(self) -> None:
         with cuda.current(self.device):
             handle = _create(self.device, self.nbytes)
             try:
-                self._unmap()
                 virtual.map_at(self.device, self.address, self.nbytes, handle)
             except BaseException:
                 virtual.release(handle)
-                self._stand_in()
                 raise
-            self._handle, self._mapped, self.awake = handle, True, True
+            self._handle = handle
             if self.keep and self._backup is not None:
-                self._copy(self.address, self._backup.address)
+                try:
+                    _pull(self.device, self.address, self._backup.address, self.used)
+                    self._mark()
+                except BaseException:
+                    cuda.call("cuStreamSynchronize", _copy_stream(self.device))
+                    self._let_go()
+                    raise
+        self.awake = True
+        if self.location != self.address:
+            for storage in self._tenants():
+                swap.point_home(storage)
+            self._relocate(self.address)
 
     def discard_backup(self, *, for_good: bool) -> None:
-        if for_good:  # else it stays: pinning takes twenty times as long as copying
+        if for_good:  # else it stays: pinning takes ten times as long as copying
             self._backup = None
 
     def descriptor(self) -> int:
@@ -136,31 +167,23 @@ class GpuChunk(Chunk):
         return self._fd
 
     def contents(self) -> int | None:
-        if self.awake or self._mapped:
+        if self.awake:
             return self.address
         return self._backup.address if self.keep and self._backup is not None else None
 
-    def _stand_in(self) -> None:
-        if self.keep and self._backup is not None and self._backup.handle is not None and not self._mapped:
-            with contextlib.suppress(cuda.DriverError):  # no room even for page tables
-                virtual.map_at(self.device, self.address, self.nbytes, self._backup.handle)
-                self._mapped = True
+    def _tenants(self) -> list[torch.UntypedStorage]:
+        """Those that haven't gone, or been moved out."""
+        storages = (storage for tenant in self.tenants if (storage := tenant()) is not None)
+        return [storage for storage in storages if 0 <= storage.data_ptr() - self.location < self.nbytes]
 
-    def _copy(self, target: int, source: int) -> None:
-        stream = _copy_stream(self.device)
-        cuda.call("cuMemcpyAsync", target, source, self.used, stream)
+    def _mark(self) -> None:
         self._fence = self._fence or cuda.Fence(self.device)
-        self._fence.record_on(stream)
-
-    def _unmap(self) -> None:
-        if self._mapped:
-            virtual.unmap(self.address, self.nbytes)
-            self._mapped = False
+        self._fence.record_on(_copy_stream(self.device))
 
     def _let_go(self) -> None:
         self._close_descriptor()
-        self._unmap()
         if self._handle is not None:
+            virtual.unmap(self.address, self.nbytes)
             virtual.release(self._handle)
             self._handle = None
 

@@ -53,9 +53,8 @@ class Offload:
     def sleep(self) -> None:
         """Move the chosen parts to the host, and give their memory and torch's cache back to the driver."""
         self._gather()
-        sleep = Sleep([self._state, self._weights])
         empty_cache()
-        sleep.finish()
+        Sleep([self._state, self._weights]).finish()
 
     def wake(self) -> None:
         """Bring them back. If there is no room they sleep on, and this can be called again."""
@@ -106,6 +105,7 @@ def optimizers_in(value: Any) -> list[Optimizer]:
 
 
 def empty_cache() -> None:
+    """The driver first waits for everything that is queued, so call this before starting copies."""
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 

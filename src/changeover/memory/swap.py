@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from changeover.errors import ChangeoverError
+from changeover.layout.records import storage_at
 
 _DATA_PTR_WORDS = 4  # the address, the deleter, the deleter's argument and the device; the size comes next
 
@@ -31,17 +32,34 @@ def _data_ptr_offset() -> int:
     raise ChangeoverError(f"can't move a storage in place on torch {torch.__version__}; use 2.13 or later")
 
 
+def _trade(storage: torch.UntypedStorage, other: Any) -> None:
+    if hasattr(other, "_swap_data_ptr_"):
+        other._swap_data_ptr_(storage)
+    else:
+        storage.data_ptr()  # ends any copy-on-write sharing
+        _exchange(storage, other, _data_ptr_offset())
+
+
 def move(storage: torch.UntypedStorage, target: Any) -> None:
     """Give `storage` the memory of `target`, which has the same size and already holds the same bytes."""
     # A NumPy array made from a tensor points at its memory without owning it, and stops it being resizable.
     outsiders = storage.device.type == "cpu" and not storage.resizable() and not was_moved(storage)
-    if hasattr(target, "_swap_data_ptr_"):
-        target._swap_data_ptr_(storage)
-    else:
-        storage.data_ptr()  # ends any copy-on-write sharing
-        _exchange(storage, target, _data_ptr_offset())
+    _trade(storage, target)
     vars(storage).pop("_changeover_block", None)
+    vars(storage).pop("_changeover_home", None)
     vars(storage).setdefault("_changeover_old", target if outsiders else None)
+
+
+def point_away(storage: torch.UntypedStorage, address: int) -> None:
+    """Until `point_home`, the storage shows other memory. It goes on keeping its own alive."""
+    home = storage_at(address, storage.nbytes(), storage.device)
+    _trade(storage, home)
+    vars(storage)["_changeover_home"] = home
+
+
+def point_home(storage: torch.UntypedStorage) -> None:
+    if (home := vars(storage).pop("_changeover_home", None)) is not None:
+        _trade(storage, home)
 
 
 def was_moved(storage: torch.UntypedStorage) -> bool:

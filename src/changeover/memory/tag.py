@@ -63,7 +63,7 @@ class Tag:
         for storage in storages:
             chunk = chunk_at(storage.data_ptr())
             if chunk is None or chunk.owner() is None:
-                if chunk is not None and chunk.contents() != chunk.address:
+                if chunk is not None and not chunk.usable:
                     raise ChangeoverError(f"a tensor for {self} was left asleep by an arena that has gone")
                 strays[storage.device][storage._cdata] = storage
         for device, found in strays.items():
@@ -99,6 +99,7 @@ class Tag:
             devices.wait(_nothing, self.timeout)
         for storage in reversed(batch):
             swap.move(storage, places.pop())
+        chunk.tenants = list(map(weakref.ref, batch))
         if device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -117,7 +118,7 @@ class Tag:
         while self._hooks:
             self._hooks.pop().remove()
         for user in self._users if asleep else ():
-            usable = all(chunk.contents() == chunk.address for chunk in self._chunks)
+            usable = all(chunk.usable for chunk in self._chunks)
             is_module = isinstance(user, nn.Module)
             register = user.register_forward_pre_hook if is_module else user.register_step_pre_hook
             self._hooks.append(
@@ -178,7 +179,7 @@ class Sleep:
 def wake(tags: Sequence[Tag]) -> None:
     """All of them, or after an error, none."""
     due = [(tag, chunk) for tag in tags for chunk in tag.chunks if not chunk.awake]
-    # Kernels may be reading, or writing, the host buffers that stand in for these.
+    # Kernels may be reading, or writing, these chunks' buffers on the host.
     devices = Devices({chunk.device for _, chunk in due if chunk.keep})
     devices.wait(_nothing, max((tag.timeout for tag in tags), default=0), all_streams=True)
     try:

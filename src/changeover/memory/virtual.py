@@ -88,6 +88,15 @@ def map_at(device: torch.device, address: int, nbytes: int, handle: Any, *, writ
         raise
 
 
+def open_to_host(device: torch.device, address: int, nbytes: int) -> None:
+    """Of pinned memory. The driver may use the CPU for a copy between it and other host memory."""
+    access = bindings().CUmemAccessDesc()
+    where = _properties(device.index, True).location
+    access.location.type, access.location.id = where.type, where.id
+    access.flags = bindings().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    call("cuMemSetAccess", address, nbytes, [access], 1)
+
+
 def unmap(address: int, nbytes: int) -> None:
     """The driver doesn't wait for kernels that use the memory."""
     call("cuMemUnmap", address, nbytes)

@@ -58,14 +58,14 @@ class Residents:
         tags = [
             tag for one in self._all for tag in (one._state, one._weights) if tag is not self._actor._weights
         ]
-        self._sleep = Sleep([*tags, self._actor._weights])
         empty_cache()
+        self._sleep = Sleep([*tags, self._actor._weights])
         self._sleep.finish(tags)
 
     def leave(self) -> None:
         assert self._sleep is not None
-        empty_cache()
         self._sleep.finish()
+        empty_cache()
 
     def come_back(self) -> None:
         sleep, self._sleep = self._sleep, None

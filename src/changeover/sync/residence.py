@@ -22,7 +22,7 @@ def readable(inventory: Inventory, addresses: np.ndarray, sleeping: dict[int, Ch
                 f"{_names(inventory, [buffer])} was dropped when its arena went to sleep, so there is "
                 "nothing to send; adopt the trainer's tensors with keep=True"
             )
-        found[buffer] += contents - chunk.address
+        found[buffer] += contents - chunk.location
     return found
 
 
