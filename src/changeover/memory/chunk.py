@@ -22,9 +22,10 @@ class NoRoom(ChangeoverError):
 
 
 class Chunk(ABC):
-    """It starts awake. Sleep is `save` if its contents are kept, then `sleep`; waking is `acquire`."""
+    """It starts awake. Sleep is `save` if its contents are kept, then `sleep`. Waking is `claim`, then
+    `acquire`; if either raises, `unclaim` leaves it as it was."""
 
-    def __init__(self, device: torch.device, address: int, nbytes: int) -> None:
+    def __init__(self, device: torch.device, address: int, nbytes: int, keep: bool) -> None:
         self.device, self.address, self.nbytes = device, address, nbytes
         self.location = address
         """Where its tensors point. While a GPU's chunk sleeps, that may be its buffer on the host."""
@@ -32,7 +33,7 @@ class Chunk(ABC):
         """The storages that were moved into it. Those that torch allocates in it are unknown."""
         self.used = 0
         """How many bytes, from the start, have been given out."""
-        self.keep, self.frozen = True, False
+        self.keep, self.frozen = keep, False
         self.awake = self.shareable = True
         self.closed = False
         self.lost_at = 0
@@ -56,9 +57,15 @@ class Chunk(ABC):
     def release(self) -> None:
         """Give the memory back."""
 
+    def claim(self) -> None:  # noqa: B027
+        """Take new memory. A second call goes on where one that failed stopped."""
+
+    def unclaim(self) -> None:  # noqa: B027
+        pass
+
     @abstractmethod
     def acquire(self) -> None:
-        """Take new memory, and start copying back what was kept. If this raises, nothing has changed."""
+        """Put new memory in place, and start copying back what was kept."""
 
     @abstractmethod
     def discard_backup(self, *, for_good: bool) -> None:

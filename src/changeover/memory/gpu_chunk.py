@@ -13,6 +13,10 @@ from changeover.layout.records import storage_at
 from changeover.memory import cuda, swap, virtual
 from changeover.memory.chunk import Chunk, NoRoom, round_up
 
+_PIECE_BYTES = 2 << 30
+"""Large scratch, such as a KV cache, is made of allocations of this size. The driver wipes each as a whole
+when it is freed, and whoever needs any of that memory has to wait."""
+
 
 @cache
 def _copy_stream(device: torch.device) -> int:
@@ -91,20 +95,25 @@ def _create(device: torch.device, nbytes: int) -> Any:
 
 
 class GpuChunk(Chunk):
-    def __init__(self, device: torch.device, nbytes: int) -> None:
-        nbytes = round_up(nbytes)
-        with cuda.current(device), contextlib.ExitStack() as undo:
-            self._handle = _create(device, nbytes)
-            undo.callback(virtual.release, self._handle)
-            address = virtual.reserve(nbytes)
-            undo.callback(virtual.unreserve, address, nbytes)
-            virtual.map_at(device, address, nbytes, self._handle)
-            undo.pop_all()
+    def __init__(self, device: torch.device, nbytes: int, keep: bool) -> None:
+        self.device, self.nbytes = device, round_up(nbytes)
+        step = _PIECE_BYTES if not keep and self.nbytes > 2 * _PIECE_BYTES else self.nbytes
+        self._pieces = [(start, min(step, self.nbytes - start)) for start in range(0, self.nbytes, step)]
+        self._handles: list[Any] = []
+        self._mapped = 0
+        """How many of the pieces are."""
         self._fd: int | None = None
         self._backup: _Backup | None = None
         self._fence: cuda.Fence | None = None
-        super().__init__(device, address, nbytes)
-        self.shareable = virtual.can_share(device.index)
+        with cuda.current(device), contextlib.ExitStack() as undo:
+            self.address = virtual.reserve(self.nbytes)
+            undo.callback(virtual.unreserve, self.address, self.nbytes)
+            undo.callback(self._let_go)
+            self.claim()
+            self._map()
+            undo.pop_all()
+        super().__init__(device, self.address, self.nbytes, keep)
+        self.shareable = virtual.can_share(device.index) and len(self._pieces) == 1
 
     def save(self) -> None:
         with cuda.current(self.device):
@@ -132,23 +141,23 @@ class GpuChunk(Chunk):
             self._let_go()
             self.awake = False
 
+    def claim(self) -> None:
+        with cuda.current(self.device):
+            for _, nbytes in self._pieces[len(self._handles) :]:
+                self._handles.append(_create(self.device, nbytes))
+
+    def unclaim(self) -> None:
+        with cuda.current(self.device):
+            if self._mapped:  # an interrupted `acquire` may have begun a copy
+                cuda.call("cuStreamSynchronize", _copy_stream(self.device))
+            self._let_go()
+
     def acquire(self) -> None:
         with cuda.current(self.device):
-            handle = _create(self.device, self.nbytes)
-            try:
-                virtual.map_at(self.device, self.address, self.nbytes, handle)
-            except BaseException:
-                virtual.release(handle)
-                raise
-            self._handle = handle
+            self._map()
             if self.keep and self._backup is not None:
-                try:
-                    _pull(self.device, self.address, self._backup.address, self.used)
-                    self._mark()
-                except BaseException:
-                    cuda.call("cuStreamSynchronize", _copy_stream(self.device))
-                    self._let_go()
-                    raise
+                _pull(self.device, self.address, self._backup.address, self.used)
+                self._mark()
         self.awake = True
         if self.location != self.address:
             for storage in self._tenants():
@@ -162,7 +171,7 @@ class GpuChunk(Chunk):
     def descriptor(self) -> int:
         if self._fd is None:
             with cuda.current(self.device):
-                self._fd = virtual.export(self._handle)
+                self._fd = virtual.export(self._handles[0])
             os.set_inheritable(self._fd, False)
         return self._fd
 
@@ -180,12 +189,19 @@ class GpuChunk(Chunk):
         self._fence = self._fence or cuda.Fence(self.device)
         self._fence.record_on(_copy_stream(self.device))
 
+    def _map(self) -> None:
+        for (start, nbytes), handle in zip(self._pieces, self._handles, strict=True):
+            virtual.map_at(self.device, self.address + start, nbytes, handle)
+            self._mapped += 1
+
     def _let_go(self) -> None:
         self._close_descriptor()
-        if self._handle is not None:
-            virtual.unmap(self.address, self.nbytes)
-            virtual.release(self._handle)
-            self._handle = None
+        while self._mapped:
+            start, nbytes = self._pieces[self._mapped - 1]
+            virtual.unmap(self.address + start, nbytes)
+            self._mapped -= 1
+        while self._handles:
+            virtual.release(self._handles.pop())
 
     def _close_descriptor(self) -> None:
         if self._fd is not None:

@@ -28,7 +28,7 @@ def _new_memory(nbytes: int) -> int:
 
 
 class HostChunk(Chunk):
-    def __init__(self, device: torch.device, nbytes: int) -> None:
+    def __init__(self, device: torch.device, nbytes: int, keep: bool) -> None:
         nbytes = round_up(nbytes, mmap.PAGESIZE)
         self._fd: int | None = _new_memory(nbytes)
         self._file: IO[bytes] | None = None
@@ -37,7 +37,7 @@ class HostChunk(Chunk):
         except OSError as error:
             self._close_descriptor()
             raise NoRoom(f"the host refused to map {nbytes >> 20:,} MiB: {error.strerror}") from None
-        super().__init__(device, address, nbytes)
+        super().__init__(device, address, nbytes, keep)
 
     def save(self) -> None:
         memory, done = memoryview((ctypes.c_char * self.nbytes).from_address(self.address)), 0

@@ -52,8 +52,8 @@ class Tag:
         return list(self._chunks)
 
     def new_chunk(self, device: torch.device, nbytes: int, *, keep: bool, frozen: bool = False) -> Chunk:
-        chunk = (GpuChunk if device.type == "cuda" else HostChunk)(device, nbytes)
-        chunk.keep, chunk.frozen, chunk.owner, chunk.spares = keep, frozen, weakref.ref(self), self._spares
+        chunk = (GpuChunk if device.type == "cuda" else HostChunk)(device, nbytes, keep)
+        chunk.frozen, chunk.owner, chunk.spares = frozen, weakref.ref(self), self._spares
         self._chunks.append(chunk)
         return chunk
 
@@ -183,10 +183,13 @@ def wake(tags: Sequence[Tag]) -> None:
     devices = Devices({chunk.device for _, chunk in due if chunk.keep})
     devices.wait(_nothing, max((tag.timeout for tag in tags), default=0), all_streams=True)
     try:
-        for tag, chunk in sorted(due, key=lambda item: not item[1].keep):  # start the copies first
+        # All claims come first: one may have to wait for the driver to wipe memory, which copies hold up.
+        steps = [(tag, chunk, chunk.claim) for tag, chunk in due]
+        steps += [(tag, chunk, chunk.acquire) for tag, chunk in sorted(due, key=lambda d: not d[1].keep)]
+        for tag, chunk, step in steps:
             try:
                 if not chunk.closed:
-                    _with_room(chunk.acquire)
+                    _with_room(step)
             except NoRoom as error:
                 total = sum(chunk.nbytes for _, chunk in due) >> 20
                 raise NoRoom(
@@ -200,6 +203,8 @@ def wake(tags: Sequence[Tag]) -> None:
             if chunk.awake and not chunk.closed:
                 _settle(chunk, tag.timeout)
                 chunk.release()
+            elif not chunk.closed:
+                chunk.unclaim()
         raise
     for tag in tags:
         tag._set_asleep(False)
