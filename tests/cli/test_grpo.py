@@ -1,17 +1,21 @@
 """`changeover grpo` as a user runs it, offline, on a tiny random model."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 import transformers
 
 from changeover.cli.grpo.display import show
-from changeover.cli.grpo.job import Status, Step
+from changeover.cli.grpo.job import Spans, Status, Step
+from changeover.cli.grpo.trace import Trace
 from changeover.cli.main import main
+from changeover.sync.report import Phase
 from tests.integrations.tiny_checkpoints import random_model, save_checkpoint
 
 REWARD = """
@@ -47,6 +51,23 @@ def chance_of_a(model, tokenizer):
     return logits.softmax(-1)[tokenizer.convert_tokens_to_ids("a")].item()
 
 
+def check_trace(path, steps):
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    spans = {name: [e for e in events if e["ph"] == "X" and e["pid"] == pid] for pid, name in names.items()}
+    assert sorted(spans) == ["engine rank 0", "trainer rank 0", "trainer rank 1"]
+    for found in spans.values():
+        assert all(0 <= a["ts"] <= a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(found))
+    step = "offload wake_weights sync offload_weights wake_cache rollout wait sleep reload score train"
+    assert [span["name"] for span in spans["trainer rank 1"]] == steps * step.split()
+    # The processes share a clock: the engine generates within the trainer's rollout.
+    inner = [span for span in spans["engine rank 0"] if span["name"] == "generate"]
+    outer = [span for span in spans["trainer rank 0"] if span["name"] == "rollout"]
+    for a, b in zip(inner, outer, strict=True):
+        assert b["ts"] < a["ts"] and a["ts"] + a["dur"] < b["ts"] + b["dur"]
+    assert {event["pid"] for event in events if event["ph"] == "C" and event["args"]["GB"] > 0} == set(names)
+
+
 @pytest.mark.parametrize(
     ("device", "steps", "largest_gap"),
     [("cpu", 15, 1e-4), pytest.param("cuda", 3, 0.05, marks=pytest.mark.gpu)],
@@ -55,7 +76,7 @@ def test_trains_and_saves(project, device, steps, largest_gap):
     run = grpo(
         project,
         f"--model model --data data.jsonl --reward letters:share_of_a --steps {steps} --device {device} "
-        "--max-new-tokens 8 --lr 0.02 --temperature 0.9 --save out/trained --json",
+        "--max-new-tokens 8 --lr 0.02 --temperature 0.9 --save out/trained --json --trace out/trace.json",
     )
     assert run.returncode == 0, run.stderr
     rows = [json.loads(line) for line in run.stdout.splitlines()]
@@ -65,6 +86,8 @@ def test_trains_and_saves(project, device, steps, largest_gap):
     start = random_model("dense")
     width = 2 if device == "cuda" else 4
     assert {row["sync_bytes"] for row in rows} == {width * start.num_parameters()}
+    assert all(row["handover_seconds"] > row["metrics"]["changeover/seconds/reload"] > 0 for row in rows)
+    check_trace(project / "out/trace.json", steps)
     assert not list((project / "temporary").glob("changeover-*"))
 
     trained = transformers.AutoModelForCausalLM.from_pretrained(project / "out/trained")
@@ -92,7 +115,10 @@ def test_an_error_on_a_rank_is_one_message(project):
         ("--data [red]absent.jsonl", r"Can't read --data \[red\]absent.jsonl"),
         ("--data data.jsonl", "line 1: the built-in reward needs"),
         ("--reward letters", "module:function"),
-        ("--engine vllm:tp=2", "Write local:tp=N"),
+        ("--engine other:tp=2", "Write local:tp=N"),
+        ("--trace data.jsonl", "is not a trace"),
+        ("--trace model", "is not a trace"),
+        ("--trace data.jsonl/below", "Can't write to --trace"),
         ("--lr nan", "--lr must be"),
         ("--temperature 0", "--temperature must be"),
         ("--device tpu", "cpu or cuda"),
@@ -118,6 +144,7 @@ def test_the_table(capsys):
         grad_norm=1.0,
         tokens=10,
         sync_seconds=0.5,
+        handover_seconds=0.75,
         generate_seconds=2.0,
         reward_seconds=0.01,
         train_seconds=3.0,
@@ -129,9 +156,20 @@ def test_the_table(capsys):
     show([Status("[/loading]"), step], as_json=False)
     output = capsys.readouterr()
     header, row = output.out.splitlines()
-    assert row.split() == ["1", "0.250", "0.500", "2.00", "0.01", "3.00", "4.00", "1.2e-03"]
+    assert row.split() == ["1", "0.250", "0.500", "0.750", "2.00", "3.00", "4.00", "1.2e-03"]
     assert len(header) == len(row) <= 80
     assert "[/loading]" in output.err
+
+
+def test_a_failed_run_leaves_a_whole_trace_or_the_old_one(tmp_path):
+    def fail_after(events):
+        with pytest.raises(KeyError), Trace(tmp_path / "trace.json") as trace:
+            list(trace.sift(events))
+            raise KeyError
+        return [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+
+    spans = Spans("trainer rank 0", 1, [Phase(name="train", start=time.time(), seconds=1, resident_bytes=5)])
+    assert fail_after([spans]) == fail_after([]) == ["process_name", "train", "resident"]
 
 
 def test_help_does_not_import_torch():

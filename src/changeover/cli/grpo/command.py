@@ -10,8 +10,10 @@ from typer import Option
 
 from changeover.cli.grpo.data import read_examples, schedule, sums
 from changeover.cli.grpo.display import note, show
-from changeover.cli.grpo.job import Job, Status, Step
+from changeover.cli.grpo.engines import KINDS
+from changeover.cli.grpo.job import Job, Spans, Status, Step
 from changeover.cli.grpo.rewards import require_numbers, split_name
+from changeover.cli.grpo.trace import Trace
 from changeover.cli.layouts import parse_layout
 from changeover.cli.ranks import Ranks
 from changeover.errors import ChangeoverError
@@ -54,10 +56,11 @@ def grpo(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
+    trace: Annotated[Path | None, Option(help="Write a timeline of all ranks, for Perfetto.")] = None,
 ) -> None:
     """Train a model with GRPO: FSDP2 ranks and an inference engine, side by side on this machine."""
     trainer_layout = parse_layout(trainer, {"fsdp": ["dp"]}, "--trainer")
-    engine_layout = parse_layout(engine, {"local": ["tp"]}, "--engine")
+    engine_layout = parse_layout(engine, {kind: ["tp"] for kind in KINDS}, "--engine")
     task = "sums" if data is None else "data"
     lr = _LR[task] if lr is None else lr
     for name, value in (("--lr", lr), ("--temperature", temperature), ("--timeout", timeout)):
@@ -88,15 +91,21 @@ def grpo(
         micro_batch=micro_batch,
         seed=seed,
         tp=engine_layout.ranks,
+        engine=engine_layout.kind,
         timeout=timeout,
+        trace=trace is not None,
         save=None if save is None else str(save),
     )
+    timeline = Trace(trace and trace.expanduser())
     note(f"Training {model} on {data or 'generated sums'}: {trainer_layout} into {engine_layout}")
     # For the ranks' torch. On the CPU, page faults on fresh activations are otherwise a third of a step.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     size = trainer_layout.ranks
-    with Ranks("changeover.cli.grpo.loop:train", job, size=size, device=device, timeout=timeout) as ranks:
-        results = show(ranks.events(Status | Step), as_json)
+    with (
+        timeline,
+        Ranks("changeover.cli.grpo.loop:train", job, size=size, device=device, timeout=timeout) as ranks,
+    ):
+        results = show(timeline.sift(ranks.events(Status | Step | Spans)), as_json)
     if not any(step.grad_norm for step in results):
         note(
             "Nothing was learnt: in every group, all completions got the same reward. "

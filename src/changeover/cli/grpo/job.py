@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from changeover.sync.report import Phase
+
 
 class Message(msgspec.Struct):
     role: str
@@ -32,14 +34,24 @@ class Job(msgspec.Struct, kw_only=True):
     micro_batch: int
     seed: int
     tp: int
+    engine: str = "local"
     timeout: float
     save: str | None
+    trace: bool = False
 
 
 class Status(msgspec.Struct, tag=True):
     """A phase has begun."""
 
     text: str
+
+
+class Spans(msgspec.Struct, tag=True):
+    """What one process did in one step."""
+
+    process: str
+    step: int
+    phases: list[Phase]
 
 
 class Step(msgspec.Struct, tag=True, kw_only=True):
@@ -52,6 +64,7 @@ class Step(msgspec.Struct, tag=True, kw_only=True):
     grad_norm: float
     tokens: int
     sync_seconds: float
+    handover_seconds: float = 0
     generate_seconds: float
     reward_seconds: float
     train_seconds: float
@@ -59,3 +72,4 @@ class Step(msgspec.Struct, tag=True, kw_only=True):
     sync_gb_per_second: float
     routes: dict[str, int]
     device: str
+    metrics: dict[str, float] = {}

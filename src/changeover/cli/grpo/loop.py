@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-import time
 from typing import Any
 
 import msgspec
@@ -11,13 +10,17 @@ import torch.distributed as dist
 import transformers
 
 import changeover
-from changeover.cli.grpo.job import Example, Job, Status, Step
+from changeover.cli.grpo import engines
+from changeover.cli.grpo.job import Example, Job, Spans, Status, Step
 from changeover.cli.grpo.policy import Policy, Sample, advantages, compute_dtype
 from changeover.cli.grpo.rewards import load_reward, score
 from changeover.cli.ranks import Rank
 from changeover.errors import ChangeoverError, describe
 from changeover.integrations.local import Completion
+from changeover.integrations.local.engine import LocalEngine
 from changeover.integrations.local.loading import context_length, load_config, load_tokenizer
+from changeover.sync.report import Phase
+from changeover.sync.timeline import Timeline
 
 
 class Task:
@@ -64,7 +67,8 @@ class Task:
 
     def rewards(self, step: int, completions: list[Completion]) -> list[float]:
         pairs = zip(completions, self._indices(step), strict=True)
-        return [score(self._reward, one.text or "", self._job.examples[index]) for one, index in pairs]
+        texts = ((self.tokenizer.decode(one.tokens, skip_special_tokens=True), index) for one, index in pairs)
+        return [score(self._reward, text, self._job.examples[index]) for text, index in texts]
 
 
 def train(rank: Rank, job: Job) -> None:
@@ -74,7 +78,7 @@ def train(rank: Rank, job: Job) -> None:
 
     transformers.logging.disable_progress_bar()
     with contextlib.ExitStack() as stack:
-        task = engine = None
+        task = generator = None
         if rank.index == 0:
             announce("Reading the tokenizer and the prompts")
             task = Task(job)
@@ -83,53 +87,60 @@ def train(rank: Rank, job: Job) -> None:
         )  # Other ranks would meet a bad --model first, and explain it less well.
         if rank.index == 0:
             announce("Loading the engine")
-            engine = changeover.LocalEngine(
-                job.model,
-                tp=job.tp,
-                device=rank.device.type,
-                dtype=compute_dtype(rank.device),
-                trust_remote_code=job.trust_remote_code,
-                timeout=job.timeout,
-            )
-            stack.enter_context(engine)
+            generator = engines.start(job, rank.device, compute_dtype(rank.device))
+            stack.callback(generator.close)
+        engine = generator and generator.engine
         announce("Loading the trainer")
         policy = Policy(job, rank.device)
-        link = stack.enter_context(changeover.connect(policy.model, engine, timeout=job.timeout))
+        link = changeover.connect(policy.model, engine, optimizer=policy.optimizer, timeout=job.timeout)
+        stack.enter_context(link)
 
         for step in range(1, job.steps + 1):
             completions: list[Completion] = []
             announce(f"Step {step} of {job.steps}: syncing")
-            with link.rollout() as report:
-                synced = time.perf_counter()
+            with link.rollout(timeout=job.timeout) as report:
                 announce(f"Step {step} of {job.steps}: generating")
-                if task and engine:
-                    completions = engine.generate(
+                if task and generator:
+                    completions = generator.generate(
                         task.prompts(step),
                         max_new_tokens=job.max_new_tokens,
                         temperature=job.temperature,
                         seed=job.seed << 32 | step,
                     )
-            generated = time.perf_counter()
+            timeline = Timeline()
+            timeline.begin("score")
             rewards = task.rewards(step, completions) if task else []
-            scored = time.perf_counter()
+            samples = _share(completions, rewards, job.group_size)
             announce(f"Step {step} of {job.steps}: training")
-            update = policy.update(_share(completions, rewards, job.group_size))
+            timeline.begin("train")
+            update = policy.update(samples)
+            timeline.end()
+            phases = report.phases + timeline.phases
+            if job.trace:
+                rank.report(Spans(f"trainer rank {rank.index}", step, phases))
+                for index, done in _engine_phases(engine).items():
+                    rank.report(Spans(f"engine rank {index}", step, done))
             if task:
+                seconds = {phase.name: phase.seconds for phase in phases}
                 result = Step(
                     step=step,
-                    version=completions[0].version,
+                    version=report.version,
                     reward=statistics.fmean(rewards),
                     logprob_gap=update.logprob_gap,
                     grad_norm=update.grad_norm,
                     tokens=sum(len(one.tokens) for one in completions),
                     sync_seconds=report.seconds,
-                    generate_seconds=generated - synced,
-                    reward_seconds=scored - generated,
-                    train_seconds=time.perf_counter() - scored,
+                    handover_seconds=sum(
+                        p.seconds for p in report.phases if p.name not in ("sync", "rollout")
+                    ),
+                    generate_seconds=seconds["rollout"],
+                    reward_seconds=seconds["score"],
+                    train_seconds=seconds["train"],
                     sync_bytes=report.bytes,
                     sync_gb_per_second=report.bytes / report.seconds / 1e9,
                     routes=report.routes,
                     device=rank.device.type,
+                    metrics=report.metrics(),
                 )
                 rank.report(result)
 
@@ -143,6 +154,15 @@ def train(rank: Rank, job: Job) -> None:
             raise ChangeoverError(
                 f"Can't save to {job.save}: {describe(error)}. Check its free space."
             ) from error
+
+
+def _engine_phases(engine: object) -> dict[int, list[Phase]]:
+    """Since the last call, by rank. Other engines' ranks report none."""
+    found: dict[int, list[Phase]] = {}
+    while isinstance(engine, LocalEngine) and engine._phases:
+        index, phase = engine._phases.popleft()
+        found.setdefault(index, []).append(phase)
+    return found
 
 
 def _share(completions: list[Completion], rewards: list[float], group_size: int) -> list[Sample]:

@@ -68,7 +68,7 @@ class Policy:
         for module in [*_layers(self.model), self.model]:
             reshard = module is not self.model and dist.get_backend() != "gloo"
             fully_shard(module.float(), mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=job.lr, weight_decay=0.0, fused=True)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=job.lr, weight_decay=0.0, fused=True)
 
     def update(self, samples: list[Sample]) -> Update:
         """One optimizer step on `samples`, which are the same on every rank.
@@ -101,8 +101,8 @@ class Policy:
         if norm > _MAX_GRAD_NORM:
             for grad in grads:
                 grad.mul_(_MAX_GRAD_NORM / norm)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # Or the step's time would be charged to the next sync.
         return Update(logprob_gap=totals[0].item() / tokens, grad_norm=norm)

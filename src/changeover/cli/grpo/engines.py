@@ -1,0 +1,34 @@
+"""The engines that `--engine` can start. Each kind's module is imported only if it is chosen."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Protocol
+
+from changeover.cli.grpo.job import Job
+
+if TYPE_CHECKING:
+    import torch
+
+    from changeover.integrations.local import Completion
+
+KINDS = {
+    "local": "changeover.cli.grpo.local_engine",
+}
+"""Each module has `Generator(job, device, dtype)`. The engine will sleep between rollouts."""
+
+
+class Generator(Protocol):
+    engine: Any
+    """What `connect` takes."""
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], *, max_new_tokens: int, temperature: float, seed: int
+    ) -> "list[Completion]":
+        """As `LocalEngine.generate`. The loop decodes the tokens and knows the version."""
+
+    def close(self) -> None: ...
+
+
+def start(job: Job, device: "torch.device", dtype: "torch.dtype") -> Generator:
+    generator: Generator = import_module(KINDS[job.engine]).Generator(job, device, dtype)
+    return generator
