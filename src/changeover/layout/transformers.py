@@ -1,6 +1,7 @@
 """The checkpoint names of a transformers model, which fuses and renames tensors as it loads them.
 
-Private names used: `core_model_loading.revert_weight_conversion` and `_weight_conversions`. Checked against
+Private names used: `core_model_loading.revert_weight_conversion` and `PrefixChange`,
+`conversion_mapping.get_model_conversion_mapping`, and `_weight_conversions`. Checked against
 transformers 5.17.
 """
 
@@ -19,7 +20,8 @@ def conversions(module: object) -> Iterator[Convert]:
     """Functions from a model's state dict to its checkpoint; none for any other kind of module.
 
     The architecture's published format comes first. The files that this instance was loaded from may have
-    had another, and that comes second.
+    had another, and that comes second. But transformers doesn't say whether published names have the prefixes
+    that it drops, such as a vision tower's `vision_model`, so files that had one are taken as the format.
     """
     package = sys.modules.get("transformers.modeling_utils")
     if package is None or not isinstance(module, nn.Module):
@@ -27,13 +29,24 @@ def conversions(module: object) -> Iterator[Convert]:
     model = unwrap(module)
     if not isinstance(model, package.PreTrainedModel):
         return
-    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
-    loaded_with = getattr(model, "_weight_conversions", None)
-    for recorded in (None, loaded_with) if loaded_with else (None,):
+    def reverting(recorded: Any) -> Convert:
         bare = _without_wrappers(model)
         bare._weight_conversions = recorded
-        yield partial(revert_weight_conversion, bare)
+        return partial(revert_weight_conversion, bare)
+
+    def prefixed(recorded: Any) -> bool:
+        return any(isinstance(one, PrefixChange) for one in recorded)
+
+    loaded_with = getattr(model, "_weight_conversions", None)
+    if not loaded_with:
+        yield reverting(None)
+    else:
+        yield from map(reverting, (loaded_with, None) if prefixed(loaded_with) else (None, loaded_with))
+    if prefixed(known := get_model_conversion_mapping(_without_wrappers(model), add_legacy=False)):
+        yield reverting(known)
 
 
 def _without_wrappers(module: nn.Module) -> Any:
