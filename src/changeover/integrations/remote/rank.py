@@ -83,12 +83,16 @@ class Rank:
             error=error and error[:_ERROR_CHARACTERS],
         )
 
+    def keep(self) -> None:
+        """The part of `sleep` that loses nothing if it fails."""
+        if self.guard.weights_awake and not self.host.keeps_weights:
+            self.static.keep(self.terms.frozen)
+
     def sleep(self, release: Callable[[], None]) -> None:
-        keeps = self.host.keeps_weights
-        if self.guard.weights_awake and not keeps:
-            self.static.keep(self.terms.frozen)  # outside the transition: if it fails, nothing is lost
+        self.keep()
+        if self.guard.weights_awake:
             self._lost = self.static.dropped
-        self.guard.sleep(release, keeps_weights=keeps)
+        self.guard.sleep(release, keeps_weights=self.host.keeps_weights)
 
     def refilled(self) -> None:
         """The engine has loaded all its weights in a way of its own."""
@@ -98,7 +102,7 @@ class Rank:
     def _run(self, command: Command) -> None:
         host, guard = self.host, self.guard
         if command.verb != "detach":
-            self._adopt(command.terms)
+            self.adopt(command.terms)
         match command.verb:
             case "attach":
                 self._attached()
@@ -117,7 +121,7 @@ class Rank:
             case "detach" if command.terms == self.terms:
                 self._detach()
 
-    def _adopt(self, terms: Terms) -> None:
+    def adopt(self, terms: Terms) -> None:
         """One link at a time has a Receiver, so a trainer that died can't keep its memory mapped here."""
         if terms == self.terms:
             return
