@@ -1,7 +1,7 @@
-"""Sweep tiny models through an engine's real loaders at TP2, and write the support table of its page.
+"""Sweep tiny models through an engine's real loaders at TP2, and write its column of the support table.
 
-An engine's sweep is a script that calls `main(page, cases, start, load)`. The two functions run in each of
-two worker processes, so they must be importable:
+An engine's sweep is tests/lanes/ENGINE/sweep.py, which calls `main("docs/engines.md", cases, start, load)`.
+The two functions run in each of two worker processes, so they must be importable:
 
     start(rank, port)          once: join the engine's own process groups, on loopback
     load(folder, options)      build this rank's model from a checkpoint as the engine does at start-up, and
@@ -12,8 +12,8 @@ from a transformers model in this process, and compare every tensor with a fresh
 """
 
 import argparse
+import json
 import multiprocessing
-import re
 import socket
 import sys
 import tempfile
@@ -27,10 +27,10 @@ import torch
 from changeover import ChangeoverError, Sender
 from changeover.integrations.remote.messages import Command, Terms
 from changeover.integrations.remote.rank import Rank
+from tests.lanes.sweep import table
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 
 RANKS, VERSIONS, SECONDS = 2, (1, 2, 3), 240
-TABLE = re.compile(r"(?<=<!-- sweep -->\n).*?(?=<!-- /sweep -->)", re.DOTALL)
 
 
 @dataclass
@@ -168,8 +168,8 @@ def run_case(workers, case, folder):
     finally:
         workers.call("close")
     notes = [f"{report.fallback} tensors through the engine's loader"] if report.fallback else []
-    notes += [f"`{key}={list(globs)}`" for key in ("frozen", "ignore") if (globs := getattr(case, key))]
-    return "; ".join(["exact", *notes]).replace("'", '"')
+    notes += [f"`{key}={json.dumps(globs)}`" for key in ("frozen", "ignore") if (globs := getattr(case, key))]
+    return "; ".join(["exact", *notes])
 
 
 def main(page, cases, start, load, at_least=1):
@@ -197,15 +197,12 @@ def main(page, cases, start, load, at_least=1):
         sys.exit("Some cases are wrong or failed.")
     if arguments.only:
         return
-    exact = len({name for name, _, result in rows if result.startswith("exact")})
-    if exact < at_least:
+    column = {table.label(name, variant): result for name, variant, result in rows}
+    if (exact := table.count_exact(column)) < at_least:
         sys.exit(f"Only {exact} architectures are exact, and there should be {at_least}.")
-    lines = [f"{exact} architectures are exact.", "", "| Architecture | Result |", "|---|---|"]
-    lines += [f"| `{name}`{variant and ', '}{variant} | {result} |" for name, variant, result in sorted(rows)]
-    text, table = Path(page).read_text(), "\n".join(lines) + "\n"
-    if (found := TABLE.search(text)) is None:
-        sys.exit(f"{page} needs the lines <!-- sweep --> and <!-- /sweep -->.")
+    old = Path(page).read_text()
+    new = table.with_column(old, Path(sys.argv[0]).parent.name, column)
     if not arguments.check:
-        Path(page).write_text(text[: found.start()] + table + text[found.end() :])
-    elif found.group() != table:
-        sys.exit(f"The table in {page} is out of date. Run this command without --check.")
+        Path(page).write_text(new)
+    elif new != old:
+        sys.exit(f"The table in {page} is out of date. Run tests/lanes/sweep/run.")
