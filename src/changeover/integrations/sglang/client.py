@@ -1,9 +1,11 @@
 """The trainer's side: channels to an sglang.Engine and to a server. The second needs no SGLang installed."""
 
+import asyncio
 import threading
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any
 
 from changeover.errors import ChangeoverError
@@ -55,44 +57,72 @@ class _ServerChannel:
 
 
 class _EngineChannel:
-    """Through the Engine's RPC socket, which unlike its methods works whether or not its event loop runs."""
-
     name = "sglang.Engine"
 
     def __init__(self, engine: Any) -> None:
-        from changeover.integrations.sglang.private import EngineSocket
+        from changeover.integrations.sglang.private import Front
 
-        self._socket = EngineSocket(engine)
+        self._front = Front(engine)
         self._closes = 0
         self._busy = threading.Lock()
 
     def call(self, command: Command, seconds: float | None) -> list[Answer]:
-        start, closes, ticket = time.monotonic(), self._closes, uuid.uuid4().hex
+        start, closes = time.monotonic(), self._closes
 
         def check() -> None:
             if closes != self._closes or (seconds is not None and time.monotonic() - start > seconds):
                 raise silence(self.name, round(time.monotonic() - start))
-            if not self._socket.alive():
+            if not self._front.alive():
                 raise ChangeoverError(f"{self.name} has died or been shut down. Start another, and connect.")
 
         with self._busy:
             check()
-            for _ in range(self._socket.copies):
-                while not self._socket.send(MARK + encode(command), ticket, _POLL_SECONDS):
-                    check()
-            messages: list[str] = []
-            while len(messages) < self._socket.copies:
-                if (message := self._socket.receive(ticket, _POLL_SECONDS)) is None:
-                    check()
-                else:
-                    messages.append(message)
-        answers = _answers(self.name, messages)
+            exchange = self._by_loop if self._front.data_parallel else self._by_socket
+            answers = _answers(self.name, exchange(MARK + encode(command), check).split(SEPARATOR))
         if (version := _committed(command, answers)) is not None:
-            self._socket.announce(version)
+            self._front.announce(version)
         return answers
 
     def close(self) -> None:
         self._closes += 1
+
+    def _by_socket(self, text: str, check: Callable[[], None]) -> str:
+        """Unlike the Engine's methods, its RPC socket doesn't need its event loop."""
+        ticket = uuid.uuid4().hex
+        while not self._front.send(text, ticket, _POLL_SECONDS):
+            check()
+        while (message := self._front.receive(ticket, _POLL_SECONDS)) is None:
+            check()
+        return message
+
+    def _by_loop(self, text: str, check: Callable[[], None]) -> str:
+        loop, here = self._front.loop, _running_loop()
+        if loop.is_closed() or here is loop or (here is not None and not loop.is_running()):
+            raise ChangeoverError(
+                f"A data-parallel {self.name} answers only through its event loop, which this call can't "
+                "run. In a coroutine, use `async with link.rollout()`, and asyncio.to_thread for the rest."
+            )
+        future = asyncio.run_coroutine_threadsafe(self._front.broadcast(text), loop)
+        while not future.done():
+            check()
+            if loop.is_running():
+                wait([future], _POLL_SECONDS)
+            else:
+                answered = asyncio.wrap_future(future, loop=loop)
+                loop.run_until_complete(asyncio.wait([answered], timeout=_POLL_SECONDS))
+        return future.result()
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def to_message(answers: list[Answer]) -> str:
+    """JSON in which SEPARATOR can't occur."""
+    return encode(answers).replace("|", "\\u007c")
 
 
 def _answers(name: str, messages: Iterable[object]) -> list[Answer]:

@@ -1,0 +1,110 @@
+"""Real SGLang engines on a CPU, in this process or as servers, behind one small interface."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from tests.lanes.sweep.architectures import ARCHITECTURES, build
+
+OPTIONS = {
+    "device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 8192,
+    "disable_overlap_schedule": True, "grammar_backend": "none", "sleep_on_idle": True, "host": "127.0.0.1",
+    "skip_tokenizer_init": True, "skip_server_warmup": True, "enable_memory_saver": True, "tp_size": 2,
+    "log_level": "error", "mem_fraction_static": 0.8,
+}  # fmt: skip
+PROMPTS = [[5, 17, 99, 3, 41, 8], [200, 7, 7, 120], list(range(10, 50))]
+SETTINGS = {
+    "qwen3": {"max_position_embeddings": 4096},
+    "qwen3_moe": {},
+    "deepseek_v3": {"moe_layer_freq": 1},
+}
+
+
+def tiny(model_type, version, **settings):
+    return build(model_type, ARCHITECTURES[model_type] | SETTINGS[model_type] | settings, version)
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def request(prompt, tokens=8, **more):
+    sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+    return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **more}
+
+
+def essence(output):
+    """Each token with its log-probability."""
+    return [(token, logprob) for logprob, token, _ in output["meta_info"]["output_token_logprobs"]]
+
+
+def outputs(engine):
+    """One request at a time, so that the batch's shape can't change the rounding."""
+    return [essence(engine.generate(**request(prompt))) for prompt in PROMPTS]
+
+
+@contextmanager
+def in_process(folder, **options):
+    import sglang
+
+    engine = sglang.Engine(model_path=folder, **OPTIONS | options)
+    try:
+        yield engine
+    finally:
+        engine.shutdown()
+
+
+def probe(engine, function, **arguments):
+    """What a function of standins/probes.py returns on each rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        engine.collective_rpc("probe", function=function, arguments=json.dumps(arguments | {"into": folder}))
+        return [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
+
+
+class Server:
+    def __init__(self, folder, environment=None, **options):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, "--port", str(port)]
+        for name, value in (OPTIONS | options).items():
+            flag = "--" + name.replace("_", "-")
+            command += [] if value is False else [flag] if value is True else [flag, str(value)]
+        self._process = subprocess.Popen(
+            command, env=os.environ | (environment or {}), start_new_session=True
+        )
+
+    def __enter__(self):
+        deadline = time.monotonic() + 240
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                httpx.get(f"{self.url}/model_info", trust_env=False)
+                return self
+            time.sleep(0.2)
+        self.__exit__()
+        raise AssertionError("the server didn't start")
+
+    def __exit__(self, *exception):
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def post(self, path, **body):
+        return httpx.post(self.url + path, json=body, timeout=120, trust_env=False)
+
+    def generate(self, **body):
+        response = self.post("/generate", **body)
+        if response.status_code != 200:
+            raise RuntimeError(f"{response.status_code}: {response.text}")
+        return response.json()

@@ -1,0 +1,105 @@
+"""Lets SGLang import and run without its compiled kernels. Python loads this in each of its processes."""
+
+import ctypes
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+import types
+
+ABSENT = set(os.environ.get("STANDINS_ABSENT", "sgl_kernel,torchvision").split(","))
+
+
+class _Missing(type):
+    """Can be imported, subclassed and named in annotations, but computes nothing."""
+
+    def __getattr__(cls, name):
+        return _missing(cls.__name__, name)
+
+    def __call__(cls, *arguments, **options):
+        raise NotImplementedError(f"{cls.__name__} isn't installed in this environment")
+
+
+def _missing(owner, name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Missing(f"{owner}.{name}", (), {})
+
+
+def _importer():
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
+
+
+def _absorbed_mla(module):
+    """SGLang's plain-torch attention has no entry for MLA, and the default one gives wrong tokens with it."""
+    module.AttentionBackendRegistry.register("torch_native", lambda *_: module.AttnForwardMethod.MLA)
+
+
+def _probe(module):
+    """`collective_rpc("probe", ...)` then runs a function of probes.py in every scheduler."""
+
+    def probe(scheduler, function, arguments):
+        import probes
+
+        probes.run(scheduler, function, arguments)
+
+    module.Scheduler.probe = probe
+
+
+def _move_kv(module):
+    """A kernel that an engine with a draft model warms up."""
+
+    def move(layers, strides, targets, sources):
+        for layer, stride in zip(layers.tolist(), strides.tolist(), strict=True):
+            rows = [ctypes.string_at(layer + source * stride, stride) for source in sources.tolist()]
+            for target, row in zip(targets.tolist(), rows, strict=True):
+                ctypes.memmove(layer + target * stride, row, stride)
+
+    module.copy_all_layer_kv_cache_cpu = move
+
+
+def _no_dual_gemm(module):
+    """On a GPU, its MLPs would import a CUTLASS kernel just to ask whether it fits."""
+    module.is_cuda = lambda: False
+
+
+def _no_jit(module):
+    """On a GPU, this is the one kernel of a dense model that would need nvcc. It has a plain-torch form."""
+    module.can_use_store_cache = lambda *_: False
+
+
+PATCHES = {
+    "sglang.kernels.ops.kvcache.kvcache": _no_jit,
+    "sglang.srt.layers.dual_gemm": _no_dual_gemm,
+    "sglang.kernels.ops.kvcache.cache_move": _move_kv,
+    "sglang.srt.models.deepseek_common.attention_backend_handler": _absorbed_mla,
+    "sglang.srt.managers.scheduler": _probe,
+}
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path=None, target=None):
+        package = name.partition(".")[0]
+        # Only SGLang is deceived: transformers would go on to use a package that it found.
+        if package in ABSENT and (package in sys.modules or _importer().startswith("sglang")):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        if name not in PATCHES:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), PATCHES[name](module))
+        return spec
+
+    def create_module(self, spec):
+        return types.ModuleType(spec.name)
+
+    def exec_module(self, module):
+        if module.__name__ == "sgl_kernel.utils":
+            module.is_arch_support_pdl = lambda: False
+        module.__getattr__ = lambda name: _missing(module.__name__, name)
+
+
+sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,108 @@
+"""Generates SGLang's column in docs/engines.md. Each model is built by SGLang's own ModelRunner."""
+
+import logging
+
+from tests.lanes.sweep.architectures import HEADS, MOE
+from tests.lanes.sweep.driver import RANKS, Case, main
+
+
+class NemotronH(Case):
+    def model(self, version):
+        """SGLang reads the published spelling of the layer types, and transformers saves another."""
+        model = super().model(version)
+        save = model.save_pretrained
+
+        def save_as_published(folder):
+            save(folder)
+            text = (folder / "config.json").read_text()
+            text = text.replace('"linear_attention"', '"mamba"').replace('"full_attention"', '"attention"')
+            (folder / "config.json").write_text(text)
+
+        model.save_pretrained = save_as_published
+        return model
+
+
+# Published configurations have these fields, and SGLang needs them.
+DEEPSEEK = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+LINEAR = HEADS | {
+    "layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}  # fmt: skip
+CASES = [
+    *(Case(name) for name in (
+        "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "phi", "phi3", "olmo", "olmo2",
+        "granite", "cohere", "cohere2", "starcoder2", "stablelm", "glm4", "gpt2", "opt", "mixtral",
+        "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe", "persimmon",
+    )),
+    Case("gemma2", {"hidden_act": "gelu_pytorch_tanh"}, frozen=("model.normalizer",)),
+    Case("gpt_bigcode", {"multi_query": False}),
+    Case("gpt_bigcode", variant="multi-query"),
+    Case("exaone4", HEADS, {"attention_backend": "triton"}),
+    Case("mamba2", {"rms_norm": True, "intermediate_size": 256}),
+    NemotronH("nemotron_h", {"mamba_n_groups": 2}),
+    Case("qwen3_next", LINEAR | MOE | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
+    Case("gpt_oss", options={"attention_backend": "triton"}),
+    Case("deepseek_v2", DEEPSEEK | {"scoring_func": "softmax", "topk_method": "greedy"}),
+    Case("deepseek_v3", DEEPSEEK),
+    Case("deepseek_v3", DEEPSEEK, {"enforce_shared_experts_fusion": True}, "shared expert fused"),
+]  # fmt: skip
+_place = {}
+
+
+def start(rank, port):
+    _place.update(rank=rank, port=port)
+    logging.getLogger("sglang").setLevel(logging.ERROR)
+
+
+class Host:
+    """The plugin's own handling of the weights, with no scheduler around it."""
+
+    group, group_size, gpu, keeps_weights = "", RANKS, None, True
+
+    def __init__(self, model):
+        from changeover.integrations.sglang.weights import Weights
+
+        self._weights, self.rank = Weights(model), _place["rank"]
+        self.module, self.load_weights = self._weights.module, self._weights.load_weights
+
+    def updating(self, terms, wrote):
+        return self._weights.unpacked(terms.frozen, wrote)
+
+    def caches(self):
+        return ()
+
+    def check(self, *, sleeps):
+        pass
+
+
+def load(folder, options):
+    from sglang.srt import runtime_context
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.distributed import bootstrap
+    from sglang.srt.layers.moe import initialize_moe_config
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.server_args import ServerArgs
+
+    arguments = ServerArgs(
+        model_path=folder, device="cpu", tp_size=RANKS,
+        skip_tokenizer_init=True, disable_overlap_schedule=True, disable_radix_cache=True,
+        mem_fraction_static=0.8, **{"attention_backend": "torch_native"} | options,
+    )  # fmt: skip
+    ranks = runtime_context.SpawnRanks(world_rank=_place["rank"], gpu_id=_place["rank"])
+    runtime_context.publish(arguments, role="scheduler", ranks=ranks)
+    initialize_moe_config()
+    config = ModelConfig.from_server_args(arguments)
+    if not _place.get("joined"):
+        bootstrap.init_parallel_runtime(server_args=arguments, device="cpu", dist_port=_place["port"])
+        _place["joined"] = True
+    bootstrap.init_layer_runtime(model_config=config)
+    # What a process keeps for its one model.
+    factory._ROPE_DICT.clear()
+    runtime_context.get_resources().expert_location_metadata = None
+    return Host(ModelRunner(config, 0.8, _place["rank"], _place["port"], arguments).model)
+
+
+if __name__ == "__main__":
+    main("docs/engines.md", CASES, start, load, at_least=20)

@@ -1,0 +1,106 @@
+"""Hand-overs from FSDP2 give the tokens and log-probabilities of an engine freshly started on those weights.
+
+Starting an engine is slow, so each of three starts on one version, and is the reference for that version.
+The stand-in for the memory saver ruins the weights and the KV cache in every sleep.
+"""
+
+import asyncio
+
+import httpx
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM
+
+import changeover
+from tests.lanes.sglang.engines import PROMPTS, Server, essence, in_process, outputs, request, saved, tiny
+from tests.support.processes import Side, fails, run
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def make(kind, version):
+    if kind != SMOLLM:
+        return tiny(kind, version)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
+    torch.manual_seed(version)
+    for parameter in model.parameters():
+        parameter.data.mul_(1 + 0.02 * version * torch.randn(parameter.shape[-1]))
+    return model
+
+
+def sharded(folder):
+    model, mesh = AutoModelForCausalLM.from_pretrained(folder), init_device_mesh("cpu", (2,))
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("kind", "tp"), [("qwen3", 2), ("qwen3_moe", 2), ("deepseek_v3", 2), (SMOLLM, 1)])
+def test_three_hand_overs_as_engine_and_as_async_client(kind, tp, tmp_path):
+    folders = [saved(make(kind, version), tmp_path / str(version)) for version in range(3)]
+    options = {"tp_size": tp, "max_total_tokens": 1024}
+
+    def train(rank):
+        model = sharded(folders[0])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+        def become(version):
+            tokens = torch.tensor(PROMPTS[:1])
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            model.load_state_dict(sharded(folders[version]).state_dict())
+
+        def with_engine(engine):
+            seen = {}
+            with changeover.connect(model, engine, optimizer=optimizer, timeout=120) as link:
+                for version in (1, 2, 0):
+                    become(version)
+                    with link.rollout() as report:
+                        assert report.fallback == 0
+                        seen[version] = engine and outputs(engine)
+                    if engine:
+                        with pytest.raises(Exception, match="asleep"):
+                            outputs(engine)
+            return seen
+
+        async def with_server():
+            seen = {}
+            link = changeover.connect(model, None if rank else url, optimizer=optimizer, timeout=120)
+            async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=120) as client:
+                for number, version in enumerate((2, 0, 1), 1):
+                    become(version)
+                    async with link.rollout():
+                        if rank == 0:
+                            replies = [
+                                (await client.post("/generate", json=request(p))).json() for p in PROMPTS
+                            ]
+                            seen[version] = list(map(essence, replies))
+                            assert {reply["meta_info"]["weight_version"] for reply in replies} == {
+                                str(number)
+                            }
+                    assert (await client.post("/generate", json=request(PROMPTS[0]))).status_code == 503
+                    assert (await client.get("/model_info")).json()["weight_version"] == str(number)
+            link.close()
+            return seen
+
+        if rank:
+            return with_engine(None), asyncio.run(with_server())
+        with in_process(folders[0], **options) as engine:
+            first, from_engine = outputs(engine), with_engine(engine)
+        return first, from_engine, asyncio.run(with_server())
+
+    fresh = {}
+    with Server(folders[2], {"SGLANG_PLUGINS": "none"}, **options) as stock:
+        with fails("hasn't loaded changeover's plugin"):
+            changeover.connect({}, stock.url)
+        fresh[2] = outputs(stock)
+    with Server(folders[1], **options) as server:
+        url, fresh[1] = server.url, outputs(server)
+        fresh[0], from_engine, from_server = run(Side(train, 2), timeout=800)[0][0]
+
+    assert fresh[0] != fresh[1] != fresh[2] != fresh[0]
+    assert from_engine == fresh
+    assert from_server == fresh

@@ -1,0 +1,86 @@
+"""Engines of other shapes: expert parallelism, data parallelism, and a draft model."""
+
+import probes
+
+import changeover
+from tests.lanes.sglang.engines import PROMPTS, essence, in_process, probe, request, saved, tiny
+from tests.support.processes import fails
+
+
+def test_experts_follow_their_slots_at_ep2(tmp_path):
+    model = tiny("qwen3_moe", 0)
+    placements = [[[0, 1, 2, 3], [0, 1, 2, 3]], [[3, 0, 1, 2], [2, 3, 1, 0]], [[1, 3, 0, 2], [2, 3, 1, 0]]]
+    with (
+        in_process(saved(model, tmp_path), ep_size=2) as engine,
+        changeover.connect(model, engine, offload=[]) as link,
+    ):
+        for version, slots in enumerate(placements, 1):
+            model.load_state_dict(tiny("qwen3_moe", version).state_dict())
+            with link.rollout() as report:
+                if version > 1:
+                    assert report.planned
+                down = [layer.mlp.experts.down_proj for layer in tiny("qwen3_moe", version).model.layers]
+                assert probe(engine, "experts") == [
+                    [
+                        [probes.digest(down[layer][e]) for e in slots[layer][2 * rank :][:2]]
+                        for layer in (0, 1)
+                    ]
+                    for rank in (0, 1)
+                ]
+                if version < 3:
+                    probe(engine, "rebalance", slots=placements[version])
+
+
+def test_every_data_parallel_copy_is_updated(tmp_path):
+    model = tiny("qwen3", 0)
+
+    def by_copy():
+        return [essence(engine.generate(**request(PROMPTS[0], routed_dp_rank=copy))) for copy in (0, 1)]
+
+    with in_process(saved(model, tmp_path), tp_size=1, dp_size=2) as engine:
+        fresh = by_copy()[0]
+        with changeover.connect(model, engine, offload=[]) as link:
+            for version in (1, 2, 0):
+                model.load_state_dict(tiny("qwen3", version).state_dict())
+                with link.rollout():
+                    first, second = by_copy()
+                assert first == second and (first == fresh) == (version == 0)
+
+            async def in_its_loop():
+                with fails("event loop"):
+                    link.sync()
+                async with link.rollout():
+                    return essence(await engine.async_generate(**request(PROMPTS[0], routed_dp_rank=1)))
+
+            assert engine.loop.run_until_complete(in_its_loop()) == fresh
+
+
+def test_a_draft_model_is_updated_or_declared_frozen(tmp_path):
+    target, draft = tiny("qwen3", 0), tiny("qwen3", 5, num_hidden_layers=1, layer_types=["full_attention"])
+    options = {
+        "speculative_algorithm": "STANDALONE", "speculative_num_steps": 1, "speculative_eagle_topk": 1,
+        "speculative_draft_model_path": saved(draft, tmp_path / "draft"), "speculative_num_draft_tokens": 2,
+        "tp_size": 1, "attention_backend": "triton",  # it loads on a CPU, but can't generate
+    }  # fmt: skip
+    with in_process(saved(target, tmp_path / "target"), **options) as engine:
+        fresh, fresh_draft = probe(engine, "digests"), probe(engine, "digests", draft=True)
+        with changeover.connect(target, engine) as link, fails("draft.model.", "frozen"):
+            link.sync()
+
+        with changeover.connect(target, engine, offload=[], frozen=["draft.*"]) as link:
+            for version in (1, 2, 0):
+                target.load_state_dict(tiny("qwen3", version).state_dict())
+                with link.rollout():
+                    assert probe(engine, "digests", draft=True) == fresh_draft
+                    assert (probe(engine, "digests") == fresh) == (version == 0)
+
+        both = target.state_dict() | {f"draft.{name}": t for name, t in draft.state_dict().items()}
+        with changeover.connect(both, engine, offload=[]) as link:
+            for _ in range(2):
+                for tensor in draft.parameters():
+                    tensor.data.neg_()
+                with link.rollout():
+                    norm = probe(engine, "digests", draft=True)[0]["model.norm.weight"]
+                    assert norm == probes.digest(draft.model.norm.weight)
+                    last = probe(engine, "digests"), probe(engine, "digests", draft=True)
+        assert last == (fresh, fresh_draft)

@@ -1,0 +1,140 @@
+"""Formats of weights, through SGLang's real loaders at TP2 and without a scheduler, as in the sweep."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from changeover import Sender
+from changeover.integrations.remote.messages import Command, Terms
+from tests.lanes.sglang import sweep
+from tests.lanes.sweep import driver
+from tests.lanes.sweep.architectures import SMALL, randomise
+from tests.lanes.sweep.driver import Case, Workers, run_case
+from tests.support.processes import fails
+
+
+def load(folder, options):
+    """With `repack`, expert weights get a kernel's layout of the same shape, at a new address, as on AMX."""
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod as Method
+
+    def repack(method, layer):
+        layer.w13_weight = _like(layer.w13_weight, layer.w13_weight.data.roll(1, -1))
+        layer.w2_weight.data = layer.w2_weight.data.roll(1, -1)
+
+    options = dict(options)
+    load.stock = getattr(load, "stock", Method.process_weights_after_loading)
+    Method.process_weights_after_loading = repack if options.pop("repack", False) else load.stock
+    return sweep.load(folder, options)
+
+
+def _like(old, data):
+    new = torch.nn.Parameter(data, requires_grad=False)
+    vars(new).update(vars(old))
+    return new
+
+
+def start(rank, port):
+    sweep.start(rank, port)
+    driver.Worker.sizes, driver.Worker.nap, driver.Worker.take = sizes, nap, take
+
+
+def sizes(worker):
+    return {name: parameter.nbytes for name, parameter in worker._rank.host.module.named_parameters()}
+
+
+def nap(worker):
+    from torch_memory_saver import torch_memory_saver
+
+    rank = worker._rank
+    rank.host.keeps_weights = False
+    rank.adopt(worker._terms)
+    rank.sleep(lambda: torch_memory_saver.pause("weights"))
+    rank.guard.wake_weights(lambda: torch_memory_saver.resume("weights"))
+    rank.guard.restore(rank.static.restore)
+
+
+def take(worker):
+    """Receive, without the poison that `receive` puts in first."""
+    tensors = driver.tensors_of(worker._rank.host.module)
+    worker._addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    return worker._rank.answer(Command("receive", worker._terms)).error
+
+
+@pytest.fixture(scope="module")
+def workers():
+    started = Workers(start, load)
+    yield started
+    started.close()
+
+
+def begin(workers, model, folder, options, **terms):
+    model.save_pretrained(folder / "0")
+    workers.call("load", str(folder / "0"), options, Terms(address=str(folder), replica="e", **terms))
+
+
+def send(workers, sender):
+    workers.begin("take")
+    try:
+        return sender.send()
+    finally:
+        workers.results()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_mla_and_the_shared_expert(workers, tmp_path, fused):
+    """The sweep's check covers MLA's derived matrices, and that no address changes."""
+    case = Case("deepseek_v3", sweep.DEEPSEEK, {"enforce_shared_experts_fusion": fused})
+    assert run_case(workers, case, tmp_path) == "exact"
+    begin(workers, case.model(0), tmp_path, case.options)
+    held = workers.call("sizes")
+    assert any("shared_experts" in name for name in held[0]) != fused
+    with Sender(case.model(1), tmp_path, receivers=2) as sender:
+        report = send(workers, sender)
+    # Each rank is sent its own shard once, and nothing else. The vocabulary's 6 rows of padding are filled.
+    assert report.bytes == sum(sum(rank.values()) for rank in held) - 2 * 6 * SMALL["hidden_size"] * 2
+
+
+def test_repacked_experts_are_exact_at_the_same_addresses(workers, tmp_path):
+    assert run_case(workers, Case("qwen3_moe", options={"repack": True}), tmp_path) == "exact"
+
+
+def test_what_a_sync_does_not_write_is_not_packed_twice(workers, tmp_path):
+    model = Case("qwen3_moe").model(0)
+    begin(workers, model, tmp_path, {"repack": True})
+    with Sender(model, tmp_path, receivers=2, ignore="*.experts.*") as sender, fails("w13_weight"):
+        send(workers, sender)
+    assert workers.call("differences", str(tmp_path / "0")) == [[], []]
+
+    for ignore in (["*.experts.*"], []):
+        begin(workers, model, tmp_path, {"repack": True}, frozen=("*.experts.*",))
+        with Sender(model, tmp_path, receivers=2, ignore=ignore) as sender:
+            send(workers, sender)
+        assert workers.call("differences", str(tmp_path / "0")) == [[], []]
+
+
+def with_tower(version, tower_version):
+    text = SMALL | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    }
+    vision = {"depth": 2, "embed_dim": 64, "hidden_size": 128, "num_heads": 2, "patch_size": 2, "in_chans": 3}
+    config = AutoConfig.for_model("qwen2_vl", text_config=text, vision_config=vision)
+    model = randomise(AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16), version)
+    randomise(model.model.visual, tower_version)
+    return model
+
+
+@pytest.mark.parametrize("sent", [True, False])
+def test_a_vision_tower_is_updated_or_frozen_and_kept_through_sleep(workers, tmp_path, sent):
+    model, tower = with_tower(0, 0), () if sent else ("visual.*",)
+    if not sent:
+        begin(workers, model, tmp_path, {})
+        with Sender(model, tmp_path, receivers=2, ignore=tower) as sender, fails("visual.", "frozen"):
+            send(workers, sender)
+    begin(workers, model, tmp_path, {"enable_memory_saver": True}, frozen=tower)
+    with Sender(model, tmp_path, receivers=2, ignore=tower) as sender:
+        for version in (1, 2, 3):
+            model.load_state_dict(with_tower(version, version).state_dict())
+            with_tower(version, version if sent else 0).save_pretrained(tmp_path / str(version))
+            workers.call("nap")
+            send(workers, sender)
+            assert workers.call("differences", str(tmp_path / str(version))) == [[], []]
