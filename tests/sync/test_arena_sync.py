@@ -123,6 +123,21 @@ def test_a_sleeping_engine_refuses_a_sync_and_a_woken_one_is_broken_until_it_has
     assert_same(module, source)
 
 
+def test_memory_that_had_to_be_staged_goes_direct_once_it_is_adopted(address):
+    source = {name: torch.frombuffer(bytearray(range(64)), dtype=torch.uint8) for name in "ab"}
+    module, arena = (
+        Tensors({name: torch.zeros(64, dtype=torch.uint8) for name in "ab"}),
+        changeover.Arena("cpu"),
+    )
+    with changeover.Sender(source, address) as sender, changeover.Receiver(module, address) as receiver:
+        assert set(step(sender, receiver)[0].routes) == {"staged"}
+        arena.adopt(source)
+        source["a"].add_(1)
+        assert set(step(sender, receiver)[0].routes) == {"direct"}
+        assert not step(sender, receiver)[0].planned
+    assert_same(module, source)
+
+
 def test_dropped_sources_are_not_sent(sides, device):
     source, module, sender, receiver = sides
     arena = changeover.Arena(device)

@@ -109,7 +109,10 @@ class TrainerRank:
         else:
             stale = set(self._exports.recycled())
             if addresses is not self._addresses:
-                stale |= self._exports.places.keys() & np.flatnonzero(addresses != self._addresses).tolist()
+                moved = set(np.flatnonzero(addresses != self._addresses).tolist())
+                stale |= self._exports.places.keys() & moved
+                if self._settings.route != "staged":  # what was staged can be shared, now that it's adopted
+                    stale |= moved & chunks_at(addresses, lambda c: c.awake and c.shareable).keys()
             if stale:
                 self._movers |= source.names_on(stale)
                 addresses, changed = self._relearn(holder), True
