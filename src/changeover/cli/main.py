@@ -5,6 +5,7 @@ import sys
 import typer
 
 from changeover.cli.bench.command import bench
+from changeover.cli.doctor.command import doctor
 from changeover.cli.grpo.command import grpo
 from changeover.errors import ChangeoverError
 
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(grpo)
 app.command()(bench)
+app.command()(doctor)
 
 
 @app.callback()

@@ -1,0 +1,1 @@
+"""`changeover doctor`: check a machine before a job finds its faults."""

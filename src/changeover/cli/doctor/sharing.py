@@ -1,0 +1,60 @@
+"""Real syncs between two processes, on the CPU and for each ordered pair of GPUs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from changeover.cli.doctor.findings import Finding, failure, ok, warning
+from changeover.cli.doctor.trial import Outcome, Trial
+from changeover.errors import ChangeoverError, some
+from changeover.integrations.local.workers import Workers
+
+_NAME = "sharing"
+_REMEDY = (
+    "Let both processes share PID and IPC namespaces (--pid=host --ipc=host for two containers), and see "
+    "`nvidia-smi topo -p2p r` for pairs that the hardware or its IOMMU keeps apart."
+)
+
+
+def sharing(devices: Sequence[str], timeout: float, *, narrow: bool = False) -> Iterator[Finding]:
+    """`devices` are GPUs' UUIDs, or "cpu"."""
+    count, outcomes = len(devices), []
+    try:
+        workers = Workers("changeover.cli.doctor.trial", 2 * count, Outcome, "trial")
+        try:
+            workers.send(Trial(list(devices), narrow, timeout), timeout)
+            for _ in range(2 * count * count):  # a process reports its own timeout, so it gets longer
+                outcomes.append(workers.next(set(range(2 * count)), 2 * timeout)[1])
+        finally:
+            workers.close()
+    except ChangeoverError as error:
+        yield failure(_NAME, f"The trial didn't finish: {error}", "See its output above, or raise --timeout.")
+        return
+    yield from judge(outcomes, on_cpu=devices[0] == "cpu", narrow=narrow)
+
+
+def judge(outcomes: Iterable[Outcome], *, on_cpu: bool, narrow: bool) -> Iterator[Finding]:
+    """Pairs that fared alike are one finding."""
+    results: dict[tuple[int, int], Outcome] = {}
+    for (
+        outcome
+    ) in outcomes:  # one from each side. The first error is the cause, and only the sender has routes
+        known = results.get(pair := (outcome.source, outcome.target))
+        if known is None or (known.error is None and (outcome.error or outcome.routes)):
+            results[pair] = outcome
+    alike: dict[tuple[str | None, tuple[str, ...]], list[str]] = defaultdict(list)
+    for (source, target), outcome in sorted(results.items()):
+        alike[outcome.error, tuple(outcome.routes)].append(f"{source} to {target}")
+    for (error, routes), pairs in alike.items():
+        where = (
+            f"all {len(pairs)} pairs of GPUs" if len(pairs) == len(results) > 1 else f"GPU {some(pairs, 8)}"
+        )
+        where = "Between processes, " + ("on the CPU" if on_cpu else where)
+        where += ", each seeing only its own GPU" if narrow else ""
+        if error is not None:
+            yield failure(_NAME, f"{where}: {error}", "Follow that message, and any finding above.")
+        elif set(routes) == {"direct"}:
+            yield ok(_NAME, f"{where}: exact and direct, from torch's memory and from an arena.")
+        else:
+            text = f"exact but slower: {routes[0]} from torch's memory, {routes[-1]} from an arena."
+            hint = "Check the allocator's settings. " if routes[-1] == "direct" else ""
+            yield warning(_NAME, f"{where}: {text}", hint + _REMEDY)
