@@ -168,7 +168,8 @@ def test_a_second_link_offloads_the_same_model_and_closing_brings_it_back(engine
             assert not is_offloaded(model) and engine.state == "asleep"
 
 
-def test_a_trainer_with_no_room_to_come_back_loses_nothing(engine):
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_trainer_with_no_room_to_come_back_loses_nothing(engine, goes_on):
     model = random_model("dense", 11)
     before = snapshot(model)
     with changeover.connect(model, engine, offload=[]) as link:
@@ -176,8 +177,9 @@ def test_a_trainer_with_no_room_to_come_back_loses_nothing(engine):
         rollout.__enter__()
         with creations_fail("cpu", after=0), fails("no room to wake the offloaded parameters"):
             rollout.__exit__(None, None, None)
-        with link.rollout():
-            assert serves(engine, model)
+        if goes_on:
+            with link.rollout():
+                assert serves(engine, model)
     assert not is_offloaded(model)
     assert_same(model, before)
 

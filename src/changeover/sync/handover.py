@@ -49,10 +49,13 @@ class Residents:
         # The actor is first, so that it has the weights that it shares with another model.
         self._all = list(dict.fromkeys([actor, *given, *self._made]))
         self._sleep: Sleep | None = None
+        self.away = False
+        """Some of it may be on the host."""
 
     def leave_but_weights(self) -> None:
         """Everything else leaves. The actor's weights stay readable, and their copy to the host is under way,
         so that the link to the host is busy while the engine wakes and syncs."""
+        self.away = True
         for offload in self._all:
             offload._gather()
         tags = [
@@ -72,6 +75,7 @@ class Residents:
         if sleep is not None:
             sleep.abandon()
         wake_all(self._all)
+        self.away = False
 
     def close(self) -> None:
         for offload in self._made:

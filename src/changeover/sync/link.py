@@ -119,7 +119,7 @@ class Link:
     def close(self) -> None:
         """Release what `connect` made. Engines stay as they are, serving or asleep. Not collective."""
         try:
-            if self._residents is not None and self._timeline is not None:
+            if self._residents is not None and self._residents.away:
                 self._recover(self._residents)
         finally:
             self._sender = self._engine = self._residents = self._timeline = None
