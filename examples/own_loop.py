@@ -15,9 +15,12 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
-with changeover.LocalEngine(name, dtype=torch.float32) as engine, changeover.connect(model, engine) as link:
+with (
+    changeover.LocalEngine(name, dtype=torch.float32) as engine,
+    changeover.connect(model, engine, optimizer=optimizer) as link,
+):
     for step in range(3):
-        with link.rollout():  # The engine now serves the trainer's current weights.
+        with link.rollout():  # The engine now has the trainer's current weights, and its memory.
             completions = engine.generate(["the answer is"] * 8, max_new_tokens=8, seed=step)
 
         rewards = torch.tensor([sum(map(str.isdigit, one.text)) for one in completions], dtype=torch.float32)
