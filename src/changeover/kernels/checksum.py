@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-_CHUNK_BYTES = 1 << 19  # with a temporary of the same size, this stays in a core's cache
+CHUNK_BYTES = 1 << 19  # with a temporary of the same size, this stays in a core's cache
 _ROW = 512
 _INDICES = np.arange(_ROW, dtype=np.uint64)
 
@@ -22,7 +22,7 @@ def _moments(values: np.ndarray) -> tuple[int, int]:
     return int(rows.sum()), _ROW * int(rows @ _INDICES[: len(rows)]) + int(columns @ _INDICES)
 
 
-def _weighted(raw: np.ndarray, position: int) -> int:
+def weighted(raw: np.ndarray, position: int) -> int:
     """The share of the bytes that start at `position`, taken two words at a time."""
     head, tail = position % 8, -(position % 8 + raw.size) % (8 * _ROW)
     if head or tail:
@@ -51,12 +51,12 @@ def checksum(matrix: torch.Tensor, dtype: torch.dtype, *, was_cast: bool) -> int
     as one value.
     """
     total = position = 0
-    for chunk in _chunks(matrix, _CHUNK_BYTES // dtype.itemsize):
+    for chunk in _chunks(matrix, CHUNK_BYTES // dtype.itemsize):
         values = chunk.to(dtype).reshape(-1).cpu()
         if was_cast and dtype.is_floating_point and (dtype.itemsize == 1 or values.sum().isnan()):
             wide = values.double()
             values = wide.masked_fill(wide.isnan(), torch.nan).to(dtype)
         raw = values.contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
-        total += _weighted(raw, position)
+        total += weighted(raw, position)
         position += raw.size
     return total % (1 << 64)

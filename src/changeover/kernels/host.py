@@ -1,17 +1,21 @@
-"""Run copies on the host.
+"""Run copies and checksums on the host.
 
 Torch opens a parallel region for each tensor. With thousands of tensors, and the other side of the sync on
 the same cores, that costs two to five times the copy. So copies that need no cast go to NumPy instead, in
 one long share for each thread.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from types import SimpleNamespace
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+from changeover.kernels.checksum import CHUNK_BYTES, weighted
 from changeover.kernels.views import ViewProgram
 from changeover.layout.records import View, itemsize
 from changeover.plan.copies import Copy
@@ -19,6 +23,10 @@ from changeover.plan.copies import Copy
 _MOST_BYTES = 128 << 20  # in a share: between two signs of progress
 _LEAST_BYTES = 4 << 20  # for which a thread is worth starting
 _Share = list[tuple[np.ndarray, np.ndarray]]
+_Part = tuple[int, int, np.ndarray]
+"""A copy's number, a position among its bytes, and the bytes from there on."""
+_Work = TypeVar("_Work")
+_Result = TypeVar("_Result")
 
 
 def _is_plain(copy: Copy) -> bool:
@@ -62,6 +70,29 @@ def _run_share(share: _Share) -> None:
         np.copyto(target, source)
 
 
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    """Kept, because starting its threads can take longer than filling a ring's slot."""
+    return ThreadPoolExecutor(threads, "changeover-copy")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def _in_threads(
+    function: Callable[[_Work], _Result], shares: Sequence[_Work], threads: int, tick: Callable[[], None]
+) -> list[_Result]:
+    futures = [_pool(threads).submit(function, share) for share in shares if min(threads, len(shares)) > 1]
+    results = []
+    try:
+        for result in (future.result() for future in futures) if futures else map(function, shares):
+            results.append(result)
+            tick()
+    finally:  # the memory is ours only until we return
+        wait([future for future in futures if not future.cancel()])
+    return results
+
+
 class HostCopier:
     def __init__(self, batches: Sequence[Sequence[Copy]]) -> None:
         self._threads = torch.get_num_threads()
@@ -82,8 +113,62 @@ class HostCopier:
         ]
 
     def run(self, batch: int, tick: Callable[[], None]) -> None:
-        shares = self._arrays[batch]
-        with ThreadPoolExecutor(self._threads, "changeover-copy") as pool:
-            for _ in (pool.map if min(self._threads, len(shares)) > 1 else map)(_run_share, shares):
-                tick()
+        _in_threads(_run_share, self._arrays[batch], self._threads, tick)
         self._others.run(batch, tick)
+
+
+class HostChecksummer:
+    def __init__(self, copies: Sequence[Copy], read_back: bool) -> None:
+        self._copies, self._read_back, self._threads = copies, read_back, torch.get_num_threads()
+        # One thread is fastest within its cache. Many need longer turns, or they queue for the GIL.
+        self._step = CHUNK_BYTES * min(-(-self._threads // 2), 8)
+        self._cast = [number for number, copy in enumerate(copies) if not _is_plain(copy)]
+        others = [copies[number] for number in self._cast]
+        self._others = ViewProgram(torch.device("cpu"), [others], store=False, read_back=read_back)
+        self._bound: np.ndarray | None = None
+        self._shares: list[list[_Part]] = []
+        self._sums = np.zeros(0, dtype=np.uint64)
+
+    def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._others.bind(sources, targets)
+        addresses = targets if self._read_back else sources
+        if self._bound is not None and np.array_equal(self._bound, addresses):
+            return
+        self._bound, self._shares, room = addresses.copy(), [], 0
+        size = _MOST_BYTES // 4
+        for number, copy in enumerate(self._copies):
+            if _is_plain(copy):
+                array = _array(copy, copy.target if self._read_back else copy.source, addresses)
+                for position, part in _cut(array, size):
+                    if room <= 0:
+                        self._shares.append([])
+                        room = size
+                    self._shares[-1].append((number, position, part))
+                    room -= part.size
+
+    def run(self, batch: int, tick: Callable[[], None]) -> None:
+        totals = [0] * len(self._copies)
+        for found in _in_threads(self._sum, self._shares, self._threads, tick):
+            for number, value in found:
+                totals[number] += value
+        self._sums = np.array([total % (1 << 64) for total in totals], dtype=np.uint64)
+        self._others.run(0, tick)
+        self._sums[self._cast] = self._others.checksums()
+
+    def checksums(self) -> np.ndarray:
+        return self._sums
+
+    def _sum(self, share: list[_Part]) -> list[tuple[int, int]]:
+        return [
+            (number, sum(weighted(part.ravel(), start + within) for within, part in _cut(array, self._step)))
+            for number, start, array in share
+        ]
+
+
+def _cut(array: np.ndarray, most: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Parts of a matrix of bytes, in order, each with its position."""
+    rows, columns = array.shape
+    height = max(most // columns, 1)
+    for row in range(0, rows, height):
+        for column in range(0, columns, most):
+            yield row * columns + column, array[row : row + height, column : column + most]

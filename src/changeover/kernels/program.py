@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from changeover.errors import ChangeoverError
-from changeover.kernels.host import HostCopier
-from changeover.kernels.views import ViewProgram
+from changeover.kernels.host import HostChecksummer, HostCopier
 from changeover.layout.boxes import extent
 from changeover.layout.records import itemsize
 from changeover.plan.copies import MAX_ELEMENTS, Copy
@@ -42,7 +41,7 @@ def copier(device: torch.device, batches: Sequence[Sequence[Copy]]) -> Program:
 def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool) -> Checksummer:
     """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets."""
     if device.type == "cpu":
-        return ViewProgram(device, [copies], store=False, read_back=read_back)
+        return HostChecksummer(copies, read_back)
     from changeover.kernels.table import TableProgram
 
     return TableProgram(device, [copies], store=False, read_back=read_back)
