@@ -7,6 +7,7 @@ import typer
 from changeover.cli.bench.command import bench
 from changeover.cli.doctor.command import doctor
 from changeover.cli.grpo.command import grpo
+from changeover.cli.push.command import push
 from changeover.errors import ChangeoverError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(grpo)
+app.command()(push)
 app.command()(bench)
 app.command()(doctor)
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import msgspec
 import torch
 
 from changeover.errors import ChangeoverError
@@ -46,16 +47,21 @@ class Checkpoint:
             if not files:
                 raise ChangeoverError(f"{self._path} holds no .safetensors file; save the model there first")
             return files, set()
-        if index.stat().st_size > MAX_INDEX_BYTES:
-            raise ChangeoverError(f"{index} is over the limit of {MAX_INDEX_BYTES >> 20} MiB for an index")
-        try:
-            weight_map = json.loads(index.read_bytes())["weight_map"]
-            return [self._path / name for name in sorted(set(weight_map.values()))], set(weight_map)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ChangeoverError(
-                f"{index} is not JSON with a weight_map of tensor names to files ({error!r}); "
-                "save or download the checkpoint again"
-            ) from error
+        weight_map = read_index(index)
+        return [self._path / name for name in sorted(set(weight_map.values()))], set(weight_map)
+
+
+def read_index(index: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    if index.stat().st_size > MAX_INDEX_BYTES:
+        raise ChangeoverError(f"{index} is over the limit of {MAX_INDEX_BYTES >> 20} MiB for an index")
+    try:
+        return msgspec.convert(json.loads(index.read_bytes())["weight_map"], dict[str, str])
+    except (ValueError, LookupError, TypeError, msgspec.ValidationError, RecursionError) as error:
+        raise ChangeoverError(
+            f"{index} is not JSON with a weight_map of tensor names to files ({error!r}); "
+            "save or download the checkpoint again"
+        ) from error
 
 
 def _read(file: Path, tensors: dict[str, torch.Tensor]) -> None:

@@ -96,6 +96,11 @@ class TrainerRank:
             self._probes.popitem()[1][0].close()
         self._source, self._exports = None, Exports()
 
+    @property
+    def progress(self) -> tuple[int, int]:
+        """As `Supply.progress`. Another thread may ask."""
+        return supply.progress if (supply := self._supply) is not None else (0, 0)
+
     def _check(self) -> Checked:
         holder, source, board = self._holder(), self._source, self._board
         # The last optimizer step may still be running, on any stream. It can finish while we look.

@@ -32,6 +32,8 @@ class Supply:
         self._rings: dict[Lane, Ring] = {}
         self._lent: dict[int, list[Chunk]] = {}
         self._ring_addresses = _NOWHERE
+        self.progress = 0, 0
+        """The bytes that this step has packed into rings, and all that it will."""
         self._packers: list[tuple[Program, int]] = []
         self._summers: list[tuple[Checksummer, dict[Lane, np.ndarray]]] = []
 
@@ -124,7 +126,7 @@ class Supply:
         drained = {(lane.reader, lane.number): 0 for lane in served}
         lost: dict[int, str] = {}
         in_flight: deque[tuple[int, Mark]] = deque()
-        packed = 0
+        packed, total = 0, sum(lane.nbytes for lane in served)
 
         def due(round_: int) -> list[Lane]:
             return [lane for lane in served if round_ < lane.rounds and lane.reader not in lost]
@@ -153,6 +155,7 @@ class Supply:
                     self._exchange(self._relay, packed)
                 in_flight.append((packed, self._devices.mark(board.timeout)))
                 packed += 1
+                self.progress = sum(min(lane.nbytes, packed * lane.slot) for lane in served), total
             else:
                 board.idle(in_flight[0][1].pause if in_flight else None)
         return lost

@@ -54,6 +54,9 @@ class RemoteEngine:
     def _gpus(self) -> list[str]:
         return [rank.gpu for rank in self._ranks if rank.gpu is not None]
 
+    def _as_attached(self) -> list[Answer]:
+        return self._ranks
+
     def _share(self, ranks_on: Mapping[str, int]) -> None:
         self._tell("share")
 

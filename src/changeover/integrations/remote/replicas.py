@@ -7,6 +7,7 @@ from typing import Any
 
 from changeover.errors import ChangeoverError, describe
 from changeover.integrations.remote.engine import RemoteEngine, in_background
+from changeover.integrations.remote.messages import Answer
 from changeover.sync.driven import Engine
 
 
@@ -26,6 +27,9 @@ class Replicas:
 
     def _gpus(self) -> list[str]:
         return [gpu for engine in self._engines for gpu in engine._gpus()]
+
+    def _as_attached(self) -> list[Answer]:
+        return [rank for one in self._engines if isinstance(one, RemoteEngine) for rank in one._as_attached()]
 
     def _share(self, ranks_on: Mapping[str, int]) -> None:
         self._each(lambda engine: engine._share(ranks_on))

@@ -1,0 +1,1 @@
+"""`changeover push`: load a checkpoint into running engines."""
