@@ -77,8 +77,10 @@ class Server:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, "--port", str(port)]
-        for name, value in (OPTIONS | options).items():
+        options = OPTIONS | options
+        main = "tests.lanes.sglang.serve" if options["device"] == "cpu" else "sglang.launch_server"
+        command = [sys.executable, "-m", main, "--model-path", folder, "--port", str(port)]
+        for name, value in options.items():
             flag = "--" + name.replace("_", "-")
             command += [] if value is False else [flag] if value is True else [flag, str(value)]
         self._process = subprocess.Popen(

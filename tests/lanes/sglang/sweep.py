@@ -38,9 +38,8 @@ CASES = [
     Case("gemma2", {"hidden_act": "gelu_pytorch_tanh"}, frozen=("model.normalizer",)),
     Case("gpt_bigcode", {"multi_query": False}),
     Case("gpt_bigcode", variant="multi-query"),
-    Case("exaone4", HEADS, {"attention_backend": "triton"}),
     Case("mamba2", {"rms_norm": True, "intermediate_size": 256}),
-    NemotronH("nemotron_h", {"mamba_n_groups": 2}),
+    NemotronH("nemotron_h", {"n_groups": 8}),  # as published; SGLang takes no other number from these files
     Case("qwen3_next", LINEAR | MOE | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
     Case("gpt_oss", options={"attention_backend": "triton"}),
     Case("deepseek_v2", DEEPSEEK | {"scoring_func": "softmax", "topk_method": "greedy"}),

@@ -5,6 +5,7 @@ The stand-in for the memory saver ruins the weights and the KV cache in every sl
 """
 
 import asyncio
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -93,12 +94,13 @@ def test_three_hand_overs_as_engine_and_as_async_client(kind, tp, tmp_path):
         return first, from_engine, asyncio.run(with_server())
 
     fresh = {}
-    with Server(folders[2], {"SGLANG_PLUGINS": "none"}, **options) as stock:
-        with fails("hasn't loaded changeover's plugin"):
-            changeover.connect({}, stock.url)
-        fresh[2] = outputs(stock)
-    with Server(folders[1], **options) as server:
-        url, fresh[1] = server.url, outputs(server)
+    with ExitStack() as stack:
+        server = stack.push(Server(folders[1], **options))
+        with Server(folders[2], {"SGLANG_PLUGINS": "none"}, **options) as stock:
+            with fails("hasn't loaded changeover's plugin"):
+                changeover.connect({}, stock.url)
+            fresh[2] = outputs(stock)
+        url, fresh[1] = server.url, outputs(server.__enter__())
         fresh[0], from_engine, from_server = run(Side(train, 2), timeout=800)[0][0]
 
     assert fresh[0] != fresh[1] != fresh[2] != fresh[0]

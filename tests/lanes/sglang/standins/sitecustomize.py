@@ -1,6 +1,7 @@
 """Lets SGLang import and run without its compiled kernels. Python loads this in each of its processes."""
 
 import ctypes
+import gc
 import importlib.abc
 import importlib.machinery
 import os
@@ -103,3 +104,4 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 sys.meta_path.insert(0, _Finder())
+gc.set_threshold(100_000)  # collections are otherwise a fifth of the time that importing takes
