@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from changeover.kernels.program import check_bounds, copier
+from changeover.kernels.program import check_bounds, checksummer, copier
 from changeover.kernels.table import TableProgram
 from changeover.kernels.views import ViewProgram
 from changeover.layout.records import View
@@ -119,6 +119,23 @@ def test_the_hosts_checksum_across_its_chunks(shape):
     summer.bind(addresses([matrix]), addresses([matrix]))
     summer.run(0, lambda: None)
     assert summer.checksums().tolist() == [reference_checksum(matrix)]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_hosts_checksums_of_many_small_copies_among_others(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    shapes = [(1, 8), (16, 24), (3, 7), (1, 384)] * 5 + [(64, 1024)] * 17 + [(65, 1024)]
+    memory = torch.empty(70 * 1030, dtype=torch.uint8)
+    views = [View(0, "uint8", offset, (columns + 3, 1)) for offset, (_, columns) in enumerate(shapes)]
+    copies = [Copy(("t",), *shape, view, view) for shape, view in zip(shapes, views, strict=True)]
+    summer = checksummer(torch.device("cpu"), copies, read_back=True)
+    summer.bind(addresses([memory]), addresses([memory]))
+    for _ in range(2):
+        before = memory.random_(256).clone()
+        summer.run(0, lambda: None)
+        matrices = (before.as_strided((c.rows, c.columns), c.target.strides, c.target.offset) for c in copies)
+        assert summer.checksums().tolist() == list(map(reference_checksum, matrices))
+        assert memory.equal(before)
 
 
 @pytest.mark.parametrize(

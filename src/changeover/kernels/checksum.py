@@ -34,6 +34,16 @@ def weighted(raw: np.ndarray, position: int) -> int:
     return 4 * (low_by_k + high_by_k) + (first + 1) * low + (first + 3) * high
 
 
+def of_rows(raw: np.ndarray) -> np.ndarray:
+    """The checksum of each row of a dense matrix of bytes, whose width is a multiple of 8. It is ruined."""
+    pairs = raw.view(np.uint64)
+    even = 4 * np.arange(pairs.shape[1], dtype=np.uint64) + np.uint64(1)
+    # Weighing a pair as its low word also adds its high word, shifted. The second sum takes that back.
+    sums: np.ndarray = np.einsum("ij,j->i", pairs, even)
+    pairs >>= np.uint64(32)
+    return sums + np.einsum("ij,j->i", pairs, even + np.uint64(2) - (even << np.uint64(32)))
+
+
 def _chunks(matrix: torch.Tensor, elements: int) -> Iterator[torch.Tensor]:
     """Parts in order, of at most `elements`."""
     rows, columns = matrix.shape

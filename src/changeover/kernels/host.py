@@ -6,6 +6,7 @@ one long share for each thread.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -15,13 +16,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from changeover.kernels.checksum import CHUNK_BYTES, weighted
+from changeover.kernels.checksum import CHUNK_BYTES, of_rows, weighted
 from changeover.kernels.views import ViewProgram
 from changeover.layout.records import View, itemsize
 from changeover.plan.copies import Copy
 
 _MOST_BYTES = 128 << 20  # in a share: between two signs of progress
 _LEAST_BYTES = 4 << 20  # for which a thread is worth starting
+_SMALL_BYTES = 64 << 10  # up to which the calls for a checksum cost more than its arithmetic
 _Share = list[tuple[np.ndarray, np.ndarray]]
 _Part = tuple[int, int, np.ndarray]
 """A copy's number, a position among its bytes, and the bytes from there on."""
@@ -127,6 +129,9 @@ class HostChecksummer:
         self._others = ViewProgram(torch.device("cpu"), [others], store=False, read_back=read_back)
         self._bound: np.ndarray | None = None
         self._shares: list[list[_Part]] = []
+        self._stacks: list[list[np.ndarray]] = []
+        """Small copies of one shape, which are summed together."""
+        self._stacked: list[int] = []
         self._sums = np.zeros(0, dtype=np.uint64)
 
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
@@ -136,22 +141,35 @@ class HostChecksummer:
             return
         self._bound, self._shares, room = addresses.copy(), [], 0
         size = _MOST_BYTES // 4
+        small: dict[tuple[int, int], dict[int, np.ndarray]] = defaultdict(dict)
         for number, copy in enumerate(self._copies):
             if _is_plain(copy):
                 array = _array(copy, copy.target if self._read_back else copy.source, addresses)
+                if array.size <= _SMALL_BYTES and array.size % 8 == 0:
+                    small[array.shape][number] = array
+                    continue
                 for position, part in _cut(array, size):
                     if room <= 0:
                         self._shares.append([])
                         room = size
                     self._shares[-1].append((number, position, part))
                     room -= part.size
+        self._stacks, self._stacked = [], [number for alike in small.values() for number in alike]
+        for (rows, columns), alike in small.items():
+            arrays, count = list(alike.values()), max(self._step // (rows * columns), 1)
+            self._stacks += [arrays[start : start + count] for start in range(0, len(arrays), count)]
 
     def run(self, batch: int, tick: Callable[[], None]) -> None:
-        totals = [0] * len(self._copies)
+        totals: dict[int, int] = defaultdict(int)
         for found in _in_threads(self._sum, self._shares, self._threads, tick):
             for number, value in found:
                 totals[number] += value
-        self._sums = np.array([total % (1 << 64) for total in totals], dtype=np.uint64)
+        self._sums = np.zeros(len(self._copies), dtype=np.uint64)
+        self._sums[list(totals)] = np.array([total % (1 << 64) for total in totals.values()], dtype=np.uint64)
+        if self._stacks:
+            self._sums[self._stacked] = np.concatenate(
+                _in_threads(_sum_stack, self._stacks, self._threads, tick)
+            )
         self._others.run(0, tick)
         self._sums[self._cast] = self._others.checksums()
 
@@ -163,6 +181,12 @@ class HostChecksummer:
             (number, sum(weighted(part.ravel(), start + within) for within, part in _cut(array, self._step)))
             for number, start, array in share
         ]
+
+
+def _sum_stack(arrays: list[np.ndarray]) -> np.ndarray:
+    rows, columns = arrays[0].shape
+    stack = np.concatenate(arrays, out=np.empty((len(arrays) * rows, columns), np.uint8))
+    return of_rows(stack.reshape(len(arrays), -1))
 
 
 def _cut(array: np.ndarray, most: int) -> Iterator[tuple[int, np.ndarray]]:
