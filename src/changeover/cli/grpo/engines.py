@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 KINDS = {
     "local": "changeover.cli.grpo.local_engine",
+    "sglang": "changeover.cli.grpo.sglang_engine",
 }
 """Each module has `Generator(job, device, dtype)`. The engine will sleep between rollouts."""
 
