@@ -90,7 +90,7 @@ class Rank:
 
     def sleep(self, release: Callable[[], None]) -> None:
         self.keep()
-        if self.guard.weights_awake:
+        if self.guard.weights_awake and not self.host.keeps_weights:
             self._lost = self.static.dropped
         self.guard.sleep(release, keeps_weights=self.host.keeps_weights)
 
