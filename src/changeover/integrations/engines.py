@@ -14,7 +14,7 @@ from changeover.sync.driven import Engine
 if TYPE_CHECKING:
     from types import ModuleType
 
-PACKAGES = ("sglang",)
+PACKAGES = ("sglang", "vllm")
 """Each has a module `changeover.integrations.<package>.client`, which loads without that package, with:
 
     for_object(engine: object) -> Channel | None    given an instance of one of the package's classes
