@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 KINDS = {
     "local": "changeover.cli.grpo.local_engine",
     "sglang": "changeover.cli.grpo.sglang_engine",
+    "vllm": "changeover.cli.grpo.vllm_engine",
 }
 """Each module has `Generator(job, device, dtype)`. The engine will sleep between rollouts."""
 
