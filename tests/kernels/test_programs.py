@@ -152,3 +152,15 @@ def test_a_copy_that_leaves_its_buffer_is_refused(view):
     check_bounds([Copy(("w",), 3, 4, fitting, fitting)], "source", [48])
     with fails("w reaches outside"):
         check_bounds([Copy(("w",), 3, 4, view, fitting)], "source", [48])
+
+
+@pytest.mark.parametrize("threads", [3, 16, 128])
+def test_many_threads_take_the_checksum_of_a_large_copy(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    words = torch.randint(-(2**31), 2**31, (9001, 1031), dtype=torch.int32)
+    view = View(0, "int32", 0, (1031, 1))
+    summer = checksummer(words.device, [Copy(("w",), 9001, 1030, view, view)], read_back=False)
+    summer.bind(addresses([words]), addresses([words]))
+    summer.run(0, lambda: None)
+    values = words[:, :1030].numpy().astype(np.uint32).astype(np.uint64).ravel()
+    assert summer.checksums().tolist() == [(values * (2 * np.arange(len(values), dtype=np.uint64) + 1)).sum()]

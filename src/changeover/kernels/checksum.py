@@ -19,7 +19,7 @@ _INDICES = np.arange(_ROW, dtype=np.uint64)
 def _moments(values: np.ndarray) -> tuple[int, int]:
     """The sums of value k and of k times value k, modulo 2**64. NumPy adds far faster than it multiplies."""
     columns, rows = values.sum(0), values.sum(1)
-    return int(rows.sum()), _ROW * int(rows @ _INDICES[: len(rows)]) + int(columns @ _INDICES)
+    return int(rows.sum()), _ROW * int(rows @ np.arange(len(rows), dtype=np.uint64)) + int(columns @ _INDICES)
 
 
 def weighted(raw: np.ndarray, position: int) -> int:
