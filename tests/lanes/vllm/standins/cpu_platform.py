@@ -1,0 +1,54 @@
+"""Make every machine look like the same plain CPU, and start engines quickly."""
+
+import gc
+import multiprocessing
+import os
+import sys
+from types import SimpleNamespace
+
+import torch
+
+
+def prepare_torch(_):
+    # vLLM picks kernels by these, and only the portable ones have stand-ins.
+    torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    # LLaVA's file imports this for another model, and it needs torchvision.
+    unused = SimpleNamespace(_num_image_tokens=None)
+    sys.modules["transformers.models.pixtral.image_processing_pixtral"] = unused
+
+
+def fork_when_safe(system_utils):
+    """On a CPU vLLM always spawns, and each of an engine's processes then imports it all again."""
+    os.register_at_fork(after_in_child=gc.freeze)  # or every sleep and wake would walk all that was imported
+    system_utils.get_mp_context = lambda: multiprocessing.get_context(
+        "spawn" if torch.distributed.is_initialized() else "fork"
+    )
+
+
+def wait_without_spinning(shm_broadcast):
+    """An idle worker spins for a second, on a core that the others need."""
+    shm_broadcast.SpinCondition.__init__.__defaults__ = (0.002,)
+
+
+def inspect_in_process(registry):
+    registry._run_in_subprocess = lambda function: function()
+
+
+def allow_pipelines(cpu_model_runner):
+    """A later stage gets its input's memory in a warm-up, which an eager engine on a CPU skips."""
+    runner = cpu_model_runner.CPUModelRunner
+    load = runner.load_model
+
+    def load_model(self, *args, **kwargs):
+        load(self, *args, **kwargs)
+        if self.parallel_config.pipeline_parallel_size > 1:
+            make = self.model.make_empty_intermediate_tensors
+            self.intermediate_tensors = make(self.max_num_tokens, self.dtype, self.device)
+
+    runner.load_model = load_model
+
+
+def prefer_native(custom_op):
+    """vLLM has its own plain-torch form of each of these layers."""
+    custom_op.CustomOp.enabled = classmethod(lambda cls: False)

@@ -1,0 +1,122 @@
+"""vLLM's column of the support table. Each model is built by vLLM's own loader, as a worker's is."""
+
+import gc
+from types import SimpleNamespace
+
+import torch
+
+from tests.lanes.sweep.architectures import ARCHITECTURES, HEADS, MOE
+from tests.lanes.sweep.driver import RANKS, Case, main
+
+LATENT = {"kv_lora_rank": 256, "qk_rope_head_dim": 64}  # vLLM's CPU back end takes few sizes
+SPECIAL = {
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
+    "mamba2": {"intermediate_size": 256},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+}
+RENAMED = {"phimoe": {"hf_overrides": {"architectures": ["PhiMoEForCausalLM"]}}}
+EXPERTS = MOE | {"num_local_experts": 4}
+EP = {"enable_expert_parallel": True}
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+}  # fmt: skip
+CASES = [
+    *(Case(name, SPECIAL.get(name, {}), RENAMED.get(name, {})) for name in ARCHITECTURES),
+    Case("gpt_neox"),
+    Case("gptj", {"rotary_dim": 16}),
+    Case("bloom"),
+    Case("falcon"),
+    Case("exaone4", HEADS),
+    Case("nemotron", HEADS),
+    Case("seed_oss", HEADS),
+    Case("mamba", {"state_size": 16}),
+    Case("jamba", MOE | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}),
+    Case("llama4_text", EXPERTS | HEADS | {"intermediate_size_mlp": 192}),
+    Case("qwen3_next", MOE | HEADS | LINEAR | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
+    Case("qwen3_moe", options=EP, variant="expert parallel"),
+    Case("deepseek_v3", LATENT, {"fuse_shared": True}, variant="shared expert fused"),
+    Case("qwen3_moe", {"moe_intermediate_size": 48}, variant="experts padded for the kernel"),
+    Case("deepseek_v3", LATENT, EP, variant="expert parallel"),
+    Case("qwen3_moe", options={"gpu_layout": "FLASHINFER_CUTLASS"}, variant="experts in FlashInfer's layout"),
+    Case("llama", options={"quantization": "fp8"}, variant="quantised to FP8 by vLLM"),
+]  # fmt: skip
+_place = {}
+
+
+def start(rank, port):
+    import vllm.v1.worker.cpu_worker  # noqa: F401
+
+    _place.update(rank=rank, port=port)
+    gc.freeze()  # every load collects garbage
+
+
+def _use_layout(name):
+    """Have vLLM convert experts as it does for a GPU's kernel, before the CPU's packing."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
+
+    def convert(backend, **weights):
+        return oracle.convert_to_unquantized_kernel_format(
+            oracle.UnquantizedMoeBackend[name] if name else backend, **weights
+        )
+
+    method.convert_to_unquantized_kernel_format = convert
+
+
+def _fuse_shared_experts(fused):
+    """vLLM does so only for AMD's kernels, but its loader needs none of them."""
+    from vllm.model_executor.layers.fused_moe import expert_map_manager
+    from vllm.model_executor.models import deepseek_v2
+
+    deepseek_v2.resolve_layer_fused_shared_expert = lambda *args, **kwargs: fused
+    expert_map_manager.init_aiter_topK_meta_data = lambda **sizes: None
+
+
+def load(folder, options):
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import (
+        destroy_model_parallel,
+        ensure_model_parallel_initialized,
+        init_distributed_environment,
+    )
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers import rotary_embedding
+    from vllm.model_executor.model_loader import get_model
+
+    from changeover.integrations.vllm.host import WorkerHost
+
+    options = dict(options)
+    layout, fused = options.pop("gpu_layout", None), options.pop("fuse_shared", False)
+    config = EngineArgs(
+        model=folder, model_impl="vllm", tensor_parallel_size=RANKS, skip_tokenizer_init=True,
+        enforce_eager=True, max_model_len=128, use_tqdm_on_load=False, **options,
+    ).create_engine_config()  # fmt: skip
+    rotary_embedding._ROPE_DICT.clear()  # or two models would share their tables
+    with set_current_vllm_config(config):
+        if not torch.distributed.is_initialized():
+            init_distributed_environment(
+                RANKS, _place["rank"], f"tcp://127.0.0.1:{_place['port']}", _place["rank"], "gloo"
+            )
+        if _place.get("experts") != config.model_config.is_moe:  # only an MoE gets a group for its experts
+            destroy_model_parallel()
+            _place["experts"] = config.model_config.is_moe
+        ensure_model_parallel_initialized(RANKS, 1)
+        _use_layout(layout)
+        _fuse_shared_experts(fused)
+        model = get_model(vllm_config=config)
+    assert not fused or not any("shared_experts" in name for name, _ in model.named_parameters())
+    worker = SimpleNamespace(
+        vllm_config=config,
+        device=torch.device("cpu"),
+        rank=_place["rank"],
+        get_model=lambda: model,
+        get_draft_model=lambda: None,
+        model_runner=SimpleNamespace(reset_lora_state=lambda: None),
+    )
+    return WorkerHost(worker)
+
+
+if __name__ == "__main__":
+    main("docs/engines.md", CASES, start, load, at_least=29)

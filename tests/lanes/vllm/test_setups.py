@@ -1,0 +1,200 @@
+"""Engines that hold more than one language model's weights, or hold them differently."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from transformers import LlavaForConditionalGeneration
+
+import changeover
+from tests.lanes.sweep.architectures import ARCHITECTURES, build
+from tests.lanes.vllm import engines, models
+from tests.support.processes import Side, fails, run
+from tests.support.weights import VERSIONS, overwrite
+
+ALONE = {"tensor_parallel_size": 1}
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+def elsewhere(function, **environment):
+    """In a process of its own, so that its settings reach no other test."""
+    return run(Side(lambda _: (os.environ.update(environment), function())[1]))[0][0]
+
+
+def rollouts(llm, kind, versions=VERSIONS):
+    """The report and the answers, at each version."""
+    model = models.model(kind, 0)
+    with changeover.connect(model, llm, offload=[]) as link:
+        for version in versions:
+            overwrite(model.state_dict(), models.model(kind, version).state_dict())
+            with link.rollout() as report:
+                yield report, engines.answers(llm)
+
+
+def test_weights_that_a_kernel_hides_go_through_vllm_and_are_counted(checkpoint):
+    folder = checkpoint("dense", 0)
+
+    def use():
+        from vllm import _custom_ops
+
+        _custom_ops._supports_onednn = True
+        with engines.llm(folder) as llm:
+            return list(rollouts(llm, "dense"))
+
+    found = elsewhere(use)
+    for version, (report, answers) in zip(VERSIONS, found, strict=True):
+        # On each of two ranks and in each of two layers: q, k, v, o, gate, up and down.
+        assert report.fallback == 2 * 2 * 7
+        for prompt, answer in zip(models.PROMPTS, answers, strict=True):
+            assert models.gap("dense", version, prompt, *answer) < models.ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("options", "environment"),
+    [(ALONE | {"pipeline_parallel_size": 2}, {}), (ALONE | {"enable_lora": True}, IN_PROCESS)],
+    ids=["two pipeline stages", "LoRA wrappers, in the trainer's process"],
+)
+def test_other_arrangements_answer_as_a_fresh_engine_does(checkpoint, options, environment):
+    first, last = checkpoint("dense", 0), checkpoint("dense", 2)
+
+    def synced():
+        with engines.llm(first, **options) as llm:
+            llm.sleep(1)  # as when the trainer needs the room to load
+            return [answers for _, answers in rollouts(llm, "dense", (1, 2))][-1]
+
+    def started():
+        with engines.llm(last, **options) as llm:
+            return engines.answers(llm)
+
+    assert elsewhere(synced, **environment) == elsewhere(started, **environment)
+
+
+def test_an_engine_that_dropped_its_weights_before_connect_is_refused(checkpoint):
+    with engines.llm(checkpoint("dense", 0), **ALONE) as llm:
+        llm.sleep(2)
+        with fails("level 2 before connect"):
+            changeover.connect(models.model("dense", 1), llm)
+
+
+def test_vllms_own_calls_beside_a_link(checkpoint):
+    first, second = checkpoint("dense", 1), checkpoint("dense", 2)
+
+    def serves(llm, version):
+        return models.gap("dense", version, models.PROMPTS[0], *engines.answers(llm)[0]) < models.ROUNDING
+
+    def use():
+        with engines.llm(first, **ALONE) as llm:
+            trainer = models.model("dense", 3)
+            with changeover.connect(trainer, llm) as link:
+                llm.enqueue([{"prompt_token_ids": [5]}], use_tqdm=False)
+                with fails("wait_for_completion"):
+                    link.sync()
+                llm.wait_for_completion(use_tqdm=False)
+                link.sync()
+                assert serves(llm, 3)
+                with fails("no sleep level 3"):
+                    llm.sleep(3)
+                llm.sleep(2)
+                llm.wake_up()
+                with fails("dropped in sleep"):
+                    engines.answers(llm)
+                llm.collective_rpc("reload_weights", kwargs={"weights_path": second})
+                assert serves(llm, 2)
+                link.sync()
+                assert serves(llm, 3)
+
+    elsewhere(use, **IN_PROCESS)
+
+
+def test_a_vision_tower_is_updated_or_frozen(checkpoint):
+    image = Image.fromarray(torch.arange(28 * 28 * 3).mul(7).to(torch.uint8).view(28, 28, 3).numpy())
+    prompts = [{"prompt": "w5 <image> w6", "multi_modal_data": {"image": image}}]
+    options = {"limit_mm_per_prompt": {"image": 1}, "skip_mm_profiling": True}
+    old, new = (models.tensors(checkpoint("vision", version)) for version in (1, 2))
+    language = {name: tensor for name, tensor in new.items() if "vision_tower" not in name}
+    mixed = checkpoint("vision", 3)
+    save_file(old | language, f"{mixed}/model.safetensors")
+
+    def started(folder):
+        with engines.llm(folder, **options) as llm:
+            return engines.answers(llm, prompts)
+
+    expected = started(mixed), started(checkpoint("vision", 2))
+    assert expected[0] != expected[1]
+    with engines.llm(checkpoint("vision", 1), **options) as llm:
+        engines.answers(llm, prompts)  # the image's encoding is now cached
+        with changeover.connect(language, llm) as link, fails("vision_tower", "frozen"):
+            link.sync()
+        with changeover.connect(language, llm, offload=[], frozen="vision_tower.*") as link:
+            for _ in range(2):
+                with link.rollout():
+                    assert engines.answers(llm, prompts) == expected[0]
+        with changeover.connect(language, llm, frozen="vision_tower.*") as link, link.rollout():
+            assert engines.answers(llm, prompts) == expected[0]
+        trainer = LlavaForConditionalGeneration.from_pretrained(checkpoint("vision", 2))
+        with changeover.connect(trainer, llm, ignore="*.post_layernorm.*") as link:
+            link.sync()
+        assert engines.answers(llm, prompts) == expected[1]
+
+
+def with_prediction_layer(folder, version):
+    """DeepSeek-V3 with its multi-token prediction layer, which transformers doesn't have."""
+    settings = ARCHITECTURES["deepseek_v3"] | models.KINDS["mla"][1] | {"num_hidden_layers": 3}
+    build("deepseek_v3", settings, version).save_pretrained(folder)
+    weights, random = models.tensors(folder), torch.Generator().manual_seed(version)
+    shapes = {
+        "enorm": (128,), "hnorm": (128,), "eh_proj": (128, 256), "shared_head.norm": (128,),
+        "embed_tokens": (250, 128), "shared_head.head": (250, 128),
+    }  # fmt: skip
+    for name, shape in shapes.items():
+        weights[f"model.layers.2.{name}.weight"] = torch.randn(shape, generator=random).bfloat16()
+    save_file(weights, f"{folder}/model.safetensors")
+    config = Path(folder, "config.json")
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1})
+    )
+    return str(folder)
+
+
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+def test_a_draft_is_updated_or_frozen(checkpoint, tmp_path, method):
+    """By every tensor's bytes, since the kernels that accept drafted tokens have no stand-ins."""
+
+    def start(version):
+        speculation = {"method": method, "num_speculative_tokens": 1}
+        if method == "mtp":
+            folder = with_prediction_layer(tmp_path / str(version), version)
+            sent = models.tensors(folder)
+        else:
+            folder, speculation["model"] = checkpoint("dense", version), checkpoint("dense", version + 1)
+            drafts = models.tensors(speculation["model"])
+            sent = models.tensors(folder) | {f"draft.{name}": tensor for name, tensor in drafts.items()}
+        return engines.llm(folder, speculative_config=speculation, skip_tokenizer_init=True), sent
+
+    def digests(llm):
+        return engines.probe(llm, "probe_digests"), engines.probe(llm, "probe_digests", True)
+
+    engine, sent = start(2)
+    with engine as llm:
+        target, draft = digests(llm)
+    targets = {n: t for n, t in sent.items() if not n.startswith(("draft.", "model.layers.2."))}
+    with start(1)[0] as llm:
+        before = digests(llm)[1]
+        with changeover.connect(targets, llm) as link, fails("draft.", "frozen"):
+            link.sync()
+        with changeover.connect(targets, llm, offload=[], frozen="draft.*") as link, link.rollout():
+            now = digests(llm)
+        assert now[0] == target
+        for old, kept, new, theirs in zip(before, now[1], draft, target, strict=True):
+            borrowed = {name for name in new if new[name] in theirs.values()}
+            assert kept == old | {name: new[name] for name in borrowed} != new
+        copies = ["model.layers.2.embed_tokens.*", "*.shared_head.head.*"]  # vLLM uses the target's
+        if method == "mtp":
+            with changeover.connect(sent, llm) as link, fails("the same memory", "ignore="):
+                link.sync()
+        with changeover.connect(sent, llm, offload=[], ignore=copies) as link, link.rollout() as report:
+            assert digests(llm) == (target, draft) and not report.fallback
