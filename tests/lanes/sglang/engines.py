@@ -57,11 +57,13 @@ def outputs(engine):
 def in_process(folder, **options):
     import sglang
 
+    handler = signal.getsignal(signal.SIGTERM)  # an Engine leaves its own behind, which ends nothing
     engine = sglang.Engine(model_path=folder, **OPTIONS | options)
     try:
         yield engine
     finally:
         engine.shutdown()
+        signal.signal(signal.SIGTERM, handler)
 
 
 def probe(engine, function, **arguments):
@@ -78,6 +80,7 @@ class Server:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         options = OPTIONS | options
+        self._headers = {"Authorization": f"Bearer {options['api_key']}"} if "api_key" in options else {}
         main = "tests.lanes.sglang.serve" if options["device"] == "cpu" else "sglang.launch_server"
         command = [sys.executable, "-m", main, "--model-path", folder, "--port", str(port)]
         for name, value in options.items():
@@ -103,7 +106,7 @@ class Server:
         self._process.wait()
 
     def post(self, path, **body):
-        return httpx.post(self.url + path, json=body, timeout=120, trust_env=False)
+        return httpx.post(self.url + path, json=body, headers=self._headers, timeout=120, trust_env=False)
 
     def generate(self, **body):
         response = self.post("/generate", **body)

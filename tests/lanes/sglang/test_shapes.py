@@ -1,9 +1,10 @@
-"""Engines of other shapes: expert parallelism, data parallelism, and a draft model."""
+"""Engines of other shapes: expert parallelism, two kinds of data parallelism, and a draft model."""
 
 import probes
+import pytest
 
 import changeover
-from tests.lanes.sglang.engines import PROMPTS, essence, in_process, probe, request, saved, tiny
+from tests.lanes.sglang.engines import PROMPTS, Server, essence, in_process, probe, request, saved, tiny
 from tests.support.processes import fails
 
 
@@ -53,6 +54,34 @@ def test_every_data_parallel_copy_is_updated(tmp_path):
                     return essence(await engine.async_generate(**request(PROMPTS[0], routed_dp_rank=1)))
 
             assert engine.loop.run_until_complete(in_its_loop()) == fresh
+
+
+@pytest.fixture(scope="module")
+def locked(tmp_path_factory):
+    folder = saved(tiny("qwen3_moe", 0), tmp_path_factory.mktemp("model"))
+    with Server(folder, attn_dp_size=2, api_key="for-users", admin_api_key="for-admins") as server:
+        yield server
+
+
+@pytest.mark.parametrize("key", ["", "for-users"])
+def test_a_server_with_two_keys_wants_the_admins(locked, monkeypatch, key):
+    monkeypatch.setenv("CHANGEOVER_API_KEY", key)
+    with fails("status 401", "admin key"):
+        changeover.connect({}, locked.url)
+
+
+def test_data_parallel_attention(locked, monkeypatch):
+    def by_group():
+        return [essence(locked.generate(**request(PROMPTS[0], routed_dp_rank=group))) for group in (0, 1)]
+
+    monkeypatch.setenv("CHANGEOVER_API_KEY", "for-admins")
+    model, fresh = tiny("qwen3_moe", 0), by_group()
+    with changeover.connect(model, locked.url, offload=[]) as link:
+        for version in (1, 2, 0):
+            model.load_state_dict(tiny("qwen3_moe", version).state_dict())
+            with link.rollout():
+                first, second = by_group()
+            assert first == second and ([first, second] == fresh) == (version == 0)
 
 
 def test_a_draft_model_is_updated_or_declared_frozen(tmp_path):

@@ -14,6 +14,10 @@ API_KEY = "CHANGEOVER_API_KEY"
 _CONNECT_SECONDS = 10.0
 
 
+class KeyRefused(ChangeoverError):
+    pass
+
+
 class Reply(NamedTuple):
     status: int
     body: Any
@@ -76,7 +80,7 @@ class Server:
                 "that the engine is running."
             ) from None
         if response.status_code in (401, 403):
-            raise ChangeoverError(
+            raise KeyRefused(
                 f"The server at {self.url} refused {path} with status {response.status_code}. Put its API "
                 f"key, or its admin key if it has one, in {API_KEY}."
             )

@@ -28,10 +28,19 @@ _POLL_SECONDS = 0.2
 
 
 def for_server(server: "Server") -> Channel | None:
-    for path in ("/model_info", "/get_model_info"):  # an old release is told so, not taken for a stranger
-        status, body = server.get(path, _PROBE_SECONDS)
-        if status == 200 and isinstance(body, dict) and "is_generation" in body:
-            return _ServerChannel(server)
+    from changeover.integrations.remote.http import KeyRefused
+
+    try:
+        for path in ("/model_info", "/get_model_info"):  # an old release is told so, not taken for a stranger
+            status, body = server.get(path, _PROBE_SECONDS)
+            if status == 200 and isinstance(body, dict) and "is_generation" in body:
+                return _ServerChannel(server)
+    except KeyRefused:
+        # A server with two keys takes the admin's only on the routes for weights. This command does nothing.
+        _, body = server.post("/weights_checker", {"action": MARK}, _PROBE_SECONDS)
+        if not isinstance(body, dict) or "success" not in body:
+            raise
+        return _ServerChannel(server)
     return None
 
 

@@ -72,7 +72,13 @@ def _no_jit(module):
     module.can_use_store_cache = lambda *_: False
 
 
+def _idle_batches(module):
+    """With data-parallel attention, a rank that has no request pads its batch with sequences this long."""
+    module.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
+
+
 PATCHES = {
+    "sglang.srt.layers.attention.torch_native_backend": _idle_batches,
     "sglang.kernels.ops.kvcache.kvcache": _no_jit,
     "sglang.srt.layers.dual_gemm": _no_dual_gemm,
     "sglang.kernels.ops.kvcache.cache_move": _move_kv,
