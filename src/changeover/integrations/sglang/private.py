@@ -5,6 +5,7 @@ SGLang's modules are imported late, so that a release in which one has gone can 
 
 import asyncio
 import pkgutil
+import traceback
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
@@ -250,11 +251,16 @@ def _finish(reason: str | None) -> dict[str, Any] | None:
     return None if reason is None else {"type": "abort", "status_code": 503, "message": reason}
 
 
-def wrote_some(output: Any, frames: list[str]) -> bool:
-    """Whether one of SGLang's own updates, which failed with this output or traceback, may have written."""
-    if output is not None:
-        return "partially updated" in output.message
-    return "deserialize_own_rank" not in frames
+def failed_writing(output: Any) -> bool:
+    """Whether one of SGLang's own updates, which reports a failure, may have written."""
+    if type(output).__name__ == "UpdateWeightsFromIPCReqOutput":
+        return "ImportError" not in output.message
+    return "partially updated" in output.message or "Rolling back" in output.message
+
+
+def raised_writing(error: Exception) -> bool:
+    frames = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+    return frames.isdisjoint({"deserialize_own_rank", "_parse_runner_selector"})
 
 
 class Front:

@@ -1,7 +1,6 @@
 """SGLang's own routes for memory and weights, passed through the Guard. A mistake gets an error."""
 
 import logging
-import traceback
 from typing import Any
 
 from changeover.errors import ChangeoverError, describe, some
@@ -55,7 +54,8 @@ class StockRoutes:
         self._need_weights()
         self._guard.begin_update()
         output, failure, wrote = self._attempt(request)
-        failed, spoilt = self._ranks.any(failure is not None, wrote)
+        failed, wrote = self._ranks.any(failure is not None, wrote)
+        spoilt = failed and wrote
         self._guard.end_update(None, wrote=spoilt)
         if spoilt or (kind == "begin" and not failed):
             self._session_is_whole = not spoilt
@@ -67,17 +67,16 @@ class StockRoutes:
         return output
 
     def _attempt(self, request: Any) -> tuple[Any, str | None, bool]:
-        """This rank's output; why it failed, if it did; and whether that may have left a write half done."""
+        """This rank's output; why it failed, if it did; and whether it may have written."""
         try:
             output = self._seat.run(request)
         except Exception as error:
             log.exception("%s failed", type(request).__name__)
             self._seat.after_failed(request)
-            frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
-            return None, describe(error), private.wrote_some(None, frames)
+            return None, describe(error), private.raised_writing(error)
         if output.success:
-            return output, None, False
-        return output, output.message, private.wrote_some(output, [])
+            return output, None, private.kind_of(request) in ("write", "reload")
+        return output, output.message, private.failed_writing(output)
 
     def _need_weights(self) -> None:
         if not self._guard.weights_awake:

@@ -1,0 +1,1 @@
+"""What callers do to live engines at TP2."""
