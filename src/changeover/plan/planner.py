@@ -1,8 +1,10 @@
 """Intersect an engine rank's layout with the trainer's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
 
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import Box, carve, counts, show, volume
@@ -12,6 +14,15 @@ from changeover.plan.manifest import Manifest
 
 Distance = Callable[[int, int, int], int]
 """How costly it is to read a trainer rank's buffer into a local buffer. Lower is nearer."""
+
+
+class Part(NamedTuple):
+    """A box of an engine's piece, all of which lies in each of some trainer ranks' pieces."""
+
+    piece: Piece
+    box: Box
+    nbytes: int
+    replicas: list[tuple[int, Piece]]
 
 
 def wanted_pieces(manifest: Manifest, layout: Layout) -> list[Piece]:
@@ -31,13 +42,21 @@ def wanted_pieces(manifest: Manifest, layout: Layout) -> list[Piece]:
 def plan(
     manifest: Manifest, pieces: list[Piece], distance: Distance, reader: int = 0
 ) -> dict[int, list[Copy]]:
-    """The copies that fill `pieces`, by the trainer rank that they read.
-
-    Among replicas of a box it takes the nearest, then the least loaded. Ties go round with `reader`, so
-    that engine ranks which plan apart still spread out.
-    """
+    """The copies that fill `pieces`, by the trainer rank that they read."""
     copies: dict[int, list[Copy]] = defaultdict(list)
+    fixed, replicated = divide(manifest, pieces)
     load: Counter[int] = Counter()
+    for part in fixed:
+        load[part.replicas[0][0]] += part.nbytes
+    chosen = chain((part.replicas[0] for part in fixed), choose(replicated, distance, reader, load))
+    for (piece, box, _, _), (rank, source) in zip(fixed + replicated, chosen, strict=True):
+        copies[rank] += copies_of(piece.tensor, counts(box), source.view_of(box), piece.view_of(box))
+    return {rank: merge(found) for rank, found in sorted(copies.items())}
+
+
+def divide(manifest: Manifest, pieces: list[Piece]) -> tuple[list[Part], list[Part]]:
+    """The parts that one trainer rank holds, and those that several do."""
+    found: tuple[list[Part], list[Part]] = [], []
     for piece in pieces:
         holders = manifest.holders.get(piece.tensor, {})
         parts, missing = _divide(piece.box, tuple(holders))
@@ -46,18 +65,27 @@ def plan(
                 f"no trainer rank holds {piece.tensor}{show(missing[0])}; "
                 "call send() on every rank that holds a shard of it"
             )
-        for held, part in parts:
-            replicas = holders[held]
-            if len(replicas) > 1:
-                turn = reader % len(replicas)
-                replicas = sorted(
-                    replicas[turn:] + replicas[:turn],
-                    key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
-                )
-            rank, source = replicas[0]
-            load[rank] += volume(part) * itemsize(piece.view.dtype)
-            copies[rank] += copies_of(piece.tensor, counts(part), source.view_of(part), piece.view_of(part))
-    return {rank: merge(found) for rank, found in sorted(copies.items())}
+        for held, box in parts:
+            part = Part(piece, box, volume(box) * itemsize(piece.view.dtype), holders[held])
+            found[len(part.replicas) > 1].append(part)
+    return found
+
+
+def choose(
+    parts: list[Part], distance: Distance, reader: int, load: Counter[int]
+) -> Iterator[tuple[int, Piece]]:
+    """For each part the nearest replica, then the one with the least `load`, to which its bytes are added.
+
+    Ties go round with `reader`, so that engine ranks which plan apart still spread out.
+    """
+    for piece, _, nbytes, replicas in parts:
+        turn = reader % len(replicas)
+        rank, source = min(
+            replicas[turn:] + replicas[:turn],
+            key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
+        )
+        load[rank] += nbytes
+        yield rank, source
 
 
 @lru_cache(maxsize=1024)
