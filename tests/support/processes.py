@@ -17,18 +17,22 @@ import torch.distributed as dist
 import changeover
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "tests.support.processes",
-        "changeover.sync.sender",
-        "changeover.sync.receiver",
-        "changeover.kernels.table",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "transformers.modeling_utils",
-        "transformers.models.auto.modeling_auto",
-    ]
-)
+PRELOADED = [
+    "tests.support.processes",
+    "changeover.sync.sender",
+    "changeover.sync.receiver",
+    "changeover.kernels.table",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+]
+_context.set_forkserver_preload(PRELOADED)
+
+
+def preload(module):
+    """Before the first `run`: import this once, and not on every rank."""
+    _context.set_forkserver_preload([*PRELOADED, module])
 
 
 @dataclass

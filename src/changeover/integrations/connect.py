@@ -3,12 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
 from changeover.integrations.engines import adapt
 from changeover.integrations.remote.messages import InFlight
-from changeover.memory.offload import Offload
 from changeover.sync.driven import Engine
 from changeover.sync.link import Link
 
@@ -17,8 +13,8 @@ def connect(
     model: Any,
     engine: Any,
     *,
-    optimizer: Optimizer | Iterable[Optimizer] | None = None,
-    offload: Iterable[nn.Module | Optimizer | Offload] | None = None,
+    optimizer: Any = None,
+    offload: Iterable[Any] | None = None,
     timeout: float = 60,
     verify: bool = True,
     ignore: Sequence[str] = (),
@@ -26,13 +22,14 @@ def connect(
     frozen: Sequence[str] = (),
     in_flight: InFlight = "drain",
     keep_cache: bool = False,
+    hf_config: Any = None,
 ) -> Link:
     """Link a trainer's `model` to an engine on this host. Nothing moves until the first sync or rollout.
 
     With a process group initialised this is collective: each rank passes an engine that it holds, or None.
-    Each engine is a replica of its own. `model`, `timeout`, `verify`, `ignore` and `route` are those of
-    `Sender`. For SGLang and vLLM, `frozen` is that of `Receiver`, `in_flight` says what a sync does to
-    running requests, and `keep_cache` lets prefixes that an older version computed be reused.
+    Each engine is a replica of its own. `model`, `timeout`, `verify`, `ignore`, `route` and `hf_config` are
+    those of `Sender`. For SGLang and vLLM, `frozen` is that of `Receiver`, `in_flight` says what a sync does
+    to running requests, and `keep_cache` lets prefixes that an older version computed be reused.
 
     Give `optimizer`, the model's, or `offload`, and each rollout hands the GPU's memory over. `offload` lists
     the other models and optimizers that must leave the GPU; it may be empty.
@@ -45,4 +42,5 @@ def connect(
             else adapt(engine, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen)
         )
 
-    return Link(model, find_engine, optimizer, offload, timeout, verify=verify, ignore=ignore, route=route)
+    options = {"verify": verify, "ignore": ignore, "route": route, "hf_config": hf_config}
+    return Link(model, find_engine, optimizer, offload, timeout, **options)

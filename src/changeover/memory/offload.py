@@ -9,16 +9,18 @@ from torch.optim import Optimizer
 
 from changeover.arguments import seconds
 from changeover.errors import ChangeoverError
+from changeover.layout import megatron
+from changeover.memory.flat_gradients import FlatGradients
 from changeover.memory.gradients import Gradients, parameters_of
 from changeover.memory.holdings import holdings, storages_of
 from changeover.memory.tag import Sleep, Tag, wake
 
 
 class Offload:
-    """The parts of a plain, DDP or FSDP2 model that leave the GPU. Give it to `connect`, or call it.
+    """The parts of a plain, DDP, FSDP2 or Megatron model that leave the GPU, for `connect` or for you.
 
     Args:
-        model: an nn.Module, or a mapping of names to tensors.
+        model: an nn.Module, a Megatron model's chunks, or a mapping of names to tensors.
         optimizer: its optimizer, or several.
         parameters: offload its parameters and buffers. Those that no optimizer has, or that need no gradient,
             count as frozen, and are copied again only if they have changed.
@@ -29,24 +31,28 @@ class Offload:
 
     def __init__(
         self,
-        model: nn.Module | Mapping[str, torch.Tensor],
-        optimizer: Optimizer | Iterable[Optimizer] | None = None,
+        model: nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor],
+        optimizer: Any = None,
         *,
         parameters: bool = True,
         gradients: bool = True,
         optimizer_state: bool = True,
         timeout: float = 60,
     ) -> None:
-        if not isinstance(model, nn.Module | Mapping):
+        chunks = megatron.chunks_of(model)
+        if not chunks and not isinstance(model, nn.Module | Mapping):
             raise ChangeoverError(f"can't offload a {type(model).__name__}; give an nn.Module")
         self._model, self._optimizers = model, optimizers_in(optimizer)
         self._with_parameters, self._with_state = bool(parameters), bool(optimizer_state)
         self._gradients = Gradients(self._optimizers) if gradients else None
-        timeout, name = seconds("timeout", timeout), type(model).__name__
+        self._flat = FlatGradients(chunks, self._optimizers) if gradients and chunks else None
+        timeout, name = seconds("timeout", timeout), type(chunks[0] if chunks else model).__name__
+        self._buffers = Tag(f"the offloaded gradient buffers of {name}", timeout)
         self._weights = Tag(f"the offloaded parameters of {name}", timeout)
         self._state = Tag(f"the offloaded optimizer state and gradients of {name}", timeout)
         if parameters:
-            self._weights.watch(model)
+            for module in [model, *(chunks or ())]:
+                self._weights.watch(module)
         for one in self._optimizers if optimizer_state else ():
             self._state.watch(one)
 
@@ -54,52 +60,68 @@ class Offload:
         """Move the chosen parts to the host, and give their memory and torch's cache back to the driver."""
         self._gather()
         empty_cache()
-        Sleep([self._state, self._weights]).finish()
+        Sleep(self._tags).finish()
 
     def wake(self) -> None:
         """Bring them back. If there is no room they sleep on, and this can be called again."""
         wake_all([self])
 
+    @property
+    def _tags(self) -> list[Tag]:
+        return [self._buffers, self._state, self._weights]
+
     def _gather(self) -> None:
         """Drop the dead gradients, and adopt whatever has appeared since the last sleep."""
+        if not self._weights.asleep:
+            megatron.finish_gathers(self._model)
+        if self._flat is not None and not self._buffers.asleep:
+            self._flat.gather(megatron.gradient_buffers(self._model), self._buffers)
         weights = [holding.tensor for holding in holdings(self._model, attributes=False)]
         stepped = {id(p): p for optimizer in self._optimizers for p in parameters_of(optimizer)}
         live = []
         if self._gradients is not None:
             trainable = {id(w): w for w in weights if w.requires_grad and w.is_leaf} | stepped
             live = self._gradients.drop_dead(trainable.values())
+        own = {storage._cdata: storage for storage in _on_device(weights)}
         if self._with_parameters and not self._weights.asleep:
-            trained = {key for key, parameter in stepped.items() if parameter.requires_grad}
-            # An optimizer may have master copies that the model doesn't.
-            self._weights.adopt(_on_device(stepped[key] for key in stepped if key in trained), keep=True)
-            self._weights.adopt(
-                _on_device(w for w in weights if id(w) not in trained), keep=True, frozen=True
-            )
+            trained = [
+                *(p for p in stepped.values() if p.requires_grad),
+                *filter(megatron.is_trained, weights),
+            ]
+            self._weights.adopt((s for s in _on_device(trained) if s._cdata in own), keep=True)
+            self._weights.adopt(own.values(), keep=True, frozen=True)
         if not self._state.asleep:
             state = holdings(self._optimizers if self._with_state else [], attributes=False)
             self._state.adopt(_on_device(holding.tensor for holding in state), keep=True)
             self._state.adopt(_on_device(live), keep=True)
+            # An optimizer may have master copies that the model doesn't. No sync reads those.
+            masters = _on_device(stepped.values() if self._with_state else ())
+            self._state.adopt((storage for storage in masters if storage._cdata not in own), keep=True)
 
     def _close(self) -> None:
-        self._weights.close()
-        self._state.close()
-        if self._gradients is not None:
-            self._gradients.close()
+        for part in (*self._tags, self._gradients, self._flat):
+            if part is not None:
+                part.close()
 
 
 def wake_all(offloads: Sequence[Offload]) -> None:
-    wake([tag for offload in offloads for tag in (offload._weights, offload._state)])
+    wake([tag for offload in offloads for tag in reversed(offload._tags)])
     for offload in offloads:
-        if offload._gradients is not None:
-            offload._gradients.bring_back()
+        for gradients in (offload._flat, offload._gradients):
+            if gradients is not None:
+                gradients.bring_back()
 
 
 def optimizers_in(value: Any) -> list[Optimizer]:
-    found = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+    given = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+    found = []
+    for one in given:
+        inner = megatron.inner_optimizers(one)
+        found += [one] if inner is None else inner
     for one in found:
         if not isinstance(one, Optimizer):
             raise ChangeoverError(
-                f"optimizer is a {type(one).__name__}; give a torch.optim.Optimizer, or a list of them"
+                f"optimizer is a {type(one).__name__}; give one of torch's or Megatron's, or a list of them"
             )
     return found
 

@@ -7,9 +7,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from changeover.errors import ChangeoverError
+from changeover.layout.megatron import chunks_of, inner_optimizers, master_of
 from changeover.memory.gradients import parameters_of
 from changeover.memory.offload import Offload, empty_cache, optimizers_in, wake_all
 from changeover.memory.tag import Sleep
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, nn.Module) or chunks_of(value) is not None
+
+
+def _opened(item: object) -> list[Any]:
+    inner = inner_optimizers(item)
+    return [item] if inner is None else inner
 
 
 class Residents:
@@ -18,8 +28,9 @@ class Residents:
     def __init__(self, model: Any, optimizer: Any, offload: Any, timeout: float) -> None:
         single = isinstance(offload, nn.Module | Optimizer | Offload) or not isinstance(offload, Iterable)
         items = [] if offload is None else [offload] if single else list(offload)
+        items = [one for item in items for one in _opened(item)]
         for item in items:
-            if not isinstance(item, nn.Module | Optimizer | Offload):
+            if not _is_model(item) and not isinstance(item, Optimizer | Offload):
                 raise ChangeoverError(
                     f"offload holds a {type(item).__name__}; list modules, optimizers or changeover.Offloads"
                 )
@@ -29,7 +40,8 @@ class Residents:
         self._made: list[Offload] = []
 
         def make(holder: Any, own: list[Optimizer]) -> Offload:
-            ids = set(map(id, holder.parameters())) if isinstance(holder, nn.Module) else set()
+            modules = chunks_of(holder) or ([holder] if isinstance(holder, nn.Module) else [])
+            ids = {id(one) for module in modules for p in module.parameters() for one in (p, master_of(p))}
             theirs = [one for one in spare if not ids.isdisjoint(map(id, parameters_of(one)))]
             spare[:] = [one for one in spare if one not in theirs]
             self._made.append(Offload(holder, dict.fromkeys(own + theirs), timeout=timeout))
@@ -37,11 +49,11 @@ class Residents:
 
         actor = next((one for one in given if one._model is model), None)
         if actor is None:
-            actor = make(model if isinstance(model, nn.Module | Mapping) else {}, optimizers)
+            actor = make(model if _is_model(model) or isinstance(model, Mapping) else {}, optimizers)
         elif any(one not in actor._optimizers for one in optimizers):
             raise ChangeoverError("the model has an Offload of its own, so give its optimizer to that")
         for item in items:
-            if isinstance(item, nn.Module) and all(item is not one._model for one in given + self._made):
+            if _is_model(item) and all(item is not one._model for one in given + self._made):
                 make(item, [])
         if spare:
             make({}, list(spare))
@@ -58,9 +70,7 @@ class Residents:
         self.away = True
         for offload in self._all:
             offload._gather()
-        tags = [
-            tag for one in self._all for tag in (one._state, one._weights) if tag is not self._actor._weights
-        ]
+        tags = [tag for one in self._all for tag in one._tags if tag is not self._actor._weights]
         empty_cache()
         self._sleep = Sleep([*tags, self._actor._weights])
         self._sleep.finish(tags)

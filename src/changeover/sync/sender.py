@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from changeover.arguments import patterns, seconds, whole_number
 from changeover.errors import ChangeoverError
@@ -25,8 +25,9 @@ class Sender(Party):
     """Made on every trainer rank. It doesn't wait for the engine; the first `send` does.
 
     Args:
-        model: an nn.Module (plain, DDP, FSDP2, tensor-parallel, compiled), a mapping of checkpoint names to
-            Tensors or DTensors, or the path of a safetensors file or folder. It is read anew at each send.
+        model: an nn.Module (plain, DDP, FSDP2, tensor-parallel, compiled), a Megatron model or its chunks,
+            a mapping of checkpoint names to Tensors or DTensors, or the path of a safetensors file or folder.
+            It is read anew at each send.
         address: a directory that both sides can reach. It is created if it is missing.
         receivers: how many engine processes the first send waits for.
         timeout: the longest time, in seconds, for which another rank may make no progress.
@@ -34,6 +35,8 @@ class Sender(Party):
         ignore: glob patterns of checkpoint names that aren't sent.
         route: "direct" or "staged", in place of the automatic choice.
         staging_bytes: the most that this rank keeps in staging rings.
+        hf_config: which Hugging Face model a Megatron model is, if Megatron-Bridge didn't build it: a folder,
+            a hub name, a config or an AutoBridge.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class Sender(Party):
         *,
         route: Literal["direct", "staged"] | None = None,
         staging_bytes: int | None = None,
+        hf_config: Any = None,
     ) -> None:
         if route not in (None, "direct", "staged"):
             raise ChangeoverError(
@@ -57,7 +61,11 @@ class Sender(Party):
         receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
         rank, ranks = process_group() or (0, 1)
         settings = Settings(rank, ranks, patterns("ignore", ignore), route, staging_bytes)
-        holder, place, name = opener(model), Address(address), f"trainer rank {rank}"
+        holder, place, name = (
+            opener(model, hf_config, settings.ignore),
+            Address(address),
+            f"trainer rank {rank}",
+        )
 
         board = Switchboard(timeout, place.listen(rank))
         self._own = TrainerRank(holder, settings, board)

@@ -15,7 +15,7 @@ from changeover.memory.chunk import Chunk, chunks_at
 from changeover.memory.devices import Devices
 from changeover.plan.routes import HOST
 from changeover.sync import residence
-from changeover.sync.source import Holder, Source
+from changeover.sync.source import Holder, Source, bring_up_to_date
 from changeover.sync.timeline import Timeline
 from changeover.transport.exports import Exports, Ring, make_probe, process_name
 from changeover.transport.messages import (
@@ -103,6 +103,7 @@ class TrainerRank:
 
     def _check(self) -> Checked:
         holder, source, board = self._holder(), self._source, self._board
+        bring_up_to_date(holder, settled=self._settled)
         # The last optimizer step may still be running, on any stream. It can finish while we look.
         trained = self._devices.mark(board.timeout, all_streams=not self._settled)
         addresses = None if source is None else source.addresses(holder)

@@ -77,7 +77,14 @@ def _idle_batches(module):
     module.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
 
 
+def _compare_in_place(module):
+    """Its weight checker takes each chunk to the GPU to compare it."""
+    if not module.torch.cuda.is_available():
+        module.torch.Tensor.cuda = lambda tensor: tensor
+
+
 PATCHES = {
+    "sglang.srt.utils.weight_checker_comparator": _compare_in_place,
     "sglang.srt.layers.attention.torch_native_backend": _idle_batches,
     "sglang.kernels.ops.kvcache.kvcache": _no_jit,
     "sglang.srt.layers.dual_gemm": _no_dual_gemm,
