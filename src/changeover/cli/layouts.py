@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from changeover.errors import ChangeoverError
 
@@ -16,6 +16,7 @@ class Parallelism:
     kind: str
     sizes: dict[str, int]
     """Every dimension of the kind. Those that were not typed are 1."""
+    typed: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def ranks(self) -> int:
@@ -26,10 +27,13 @@ class Parallelism:
         return f"{self.kind}:{sizes}" if sizes else self.kind
 
 
-def parse_layout(text: str, kinds: Mapping[str, Sequence[str]], option: str) -> Parallelism:
+def parse_layout(
+    text: str, kinds: Mapping[str, Sequence[str]], option: str, most: int = MAX_RANKS
+) -> Parallelism:
     """Read `kind[:name=size,...]`, ignoring case and spaces.
 
     `kinds` maps each kind that the caller supports to its dimensions; `option` names the flag in errors.
+    With another `most`, no processes will be started, and it limits each size but not their product.
     """
 
     def refuse(cause: str) -> ChangeoverError:
@@ -49,10 +53,10 @@ def parse_layout(text: str, kinds: Mapping[str, Sequence[str]], option: str) -> 
             raise refuse(f"{kind} has no dimension {name!r}")
         if name in given:
             raise refuse(f"{name} is given twice")
-        if not re.fullmatch(r"[0-9]{1,9}", size) or not 1 <= int(size) <= MAX_RANKS:
-            raise refuse(f"{name} must be a whole number from 1 to {MAX_RANKS}")
+        if not re.fullmatch(r"[0-9]{1,9}", size) or not 1 <= int(size) <= most:
+            raise refuse(f"{name} must be a whole number from 1 to {most}")
         given[name] = int(size)
-    layout = Parallelism(kind, {name: given.get(name, 1) for name in kinds[kind]})
-    if layout.ranks > MAX_RANKS:
+    layout = Parallelism(kind, {name: given.get(name, 1) for name in kinds[kind]}, frozenset(given))
+    if most == MAX_RANKS and layout.ranks > most:
         raise refuse(f"that is {layout.ranks} processes, and the limit is {MAX_RANKS}")
     return layout

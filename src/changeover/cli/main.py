@@ -7,6 +7,7 @@ import typer
 from changeover.cli.bench.command import bench
 from changeover.cli.doctor.command import doctor
 from changeover.cli.grpo.command import grpo
+from changeover.cli.plan.command import plan
 from changeover.cli.push.command import push
 from changeover.errors import ChangeoverError
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(grpo)
 app.command()(push)
+app.command()(plan)
 app.command()(bench)
 app.command()(doctor)
 

@@ -1,0 +1,140 @@
+"""From counted bytes to memory in each phase, and to times at given rates."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from changeover.cli.plan.traffic import Traffic, by_host
+from changeover.cli.plan.trainers import Rank
+from changeover.errors import ChangeoverError
+
+
+class Hardware(msgspec.Struct, frozen=True, kw_only=True):
+    """Bytes, and bytes a second in each direction."""
+
+    gpus: int
+    gpus_per_host: int
+    gpu_memory: int
+    reserve: int
+    copy: float
+    nvlink: float
+    network: float
+    pcie: float
+
+
+class Memory(msgspec.Struct, kw_only=True):
+    """Bytes on the fullest GPU, without the reserve."""
+
+    phases: dict[str, int]
+    engine_weights: int
+    kv_cache: int
+    kv_tokens: int
+    gpu_memory_utilization: float
+    pinned_per_host: int
+
+
+class Link(msgspec.Struct):
+    name: str
+    bytes: int
+    seconds: float
+
+
+class Times(msgspec.Struct, kw_only=True):
+    """Estimates, in seconds."""
+
+    sync: float
+    gather_and_broadcast: float
+    offload_and_reload: float
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    model: str
+    tensors: int
+    model_bytes: int
+    replicas: int
+    hardware: Hardware
+    sent: list[int]
+    received: list[int]
+    links: list[Link]
+    """The busiest of each kind, the slowest first."""
+    network_bytes: int
+    network_lower_bound: int
+    memory: Memory
+    estimated_seconds: Times
+
+
+def gigabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:,.1f} MB"
+
+
+def memory_of(
+    trainers: Sequence[Rank], engine: Sequence[int], token_bytes: int, hardware: Hardware
+) -> Memory:
+    """`engine` has the bytes of each rank of a replica."""
+    weights, usable = max(engine), hardware.gpu_memory - hardware.reserve
+    both = max(rank.weights + engine[number % len(engine)] for number, rank in enumerate(trainers))
+    room = f"a GPU has {gigabytes(hardware.gpu_memory)}, less the --reserve of {gigabytes(hardware.reserve)}"
+    # Engines take the share in hundredths.
+    share = math.floor(100 * usable / hardware.gpu_memory) / 100
+    if weights >= share * hardware.gpu_memory:
+        raise ChangeoverError(
+            f"The engine's weights take {gigabytes(weights)} on each GPU, and {room}. Raise the engine's "
+            "tp, or use larger GPUs."
+        )
+    if both > usable:
+        raise ChangeoverError(
+            f"During a sync the trainer's and the engine's weights take {gigabytes(both)} on one GPU, and "
+            f"{room}. Spread either over more GPUs."
+        )
+    cache, per_host = int(share * hardware.gpu_memory) - weights, hardware.gpus_per_host
+    kept = [rank.weights + rank.optimizer for rank in trainers]
+    phases = {
+        "train": max(rank.weights + rank.gradients + rank.optimizer for rank in trainers),
+        "offload": max(rank.weights for rank in trainers),
+        "sync": both,
+        "offload_weights": weights,
+        "rollout": weights + cache,
+        "sleep": 0,
+    }
+    return Memory(
+        phases=phases,
+        engine_weights=weights,
+        kv_cache=cache,
+        kv_tokens=cache // token_bytes,
+        gpu_memory_utilization=share,
+        pinned_per_host=max(sum(kept[start : start + per_host]) for start in range(0, len(kept), per_host)),
+    )
+
+
+def links_of(matrix: np.ndarray, hardware: Hardware) -> list[Link]:
+    host = np.arange(len(matrix)) // hardware.gpus_per_host
+    inside, across = matrix * (host[:, None] == host), by_host(matrix, hardware.gpus_per_host)
+    np.fill_diagonal(inside, 0)
+    np.fill_diagonal(across, 0)
+    kinds = (
+        ("network, out of host", across.sum(1), hardware.network),
+        ("network, into host", across.sum(0), hardware.network),
+        ("NVLink, out of GPU", inside.sum(1), hardware.nvlink),
+        ("NVLink, into GPU", inside.sum(0), hardware.nvlink),
+        ("memory of GPU", matrix.sum(0), hardware.copy),
+    )
+    links = [
+        Link(f"{name} {loads.argmax()}", int(loads.max()), float(loads.max() / rate))
+        for name, loads, rate in kinds
+    ]
+    return sorted((link for link in links if link.bytes), key=lambda link: -link.seconds)
+
+
+def times_of(traffic: Traffic, trainers: Sequence[Rank], model_bytes: int, hardware: Hardware) -> Times:
+    """Gathering is at its best: each byte enters a host once and a GPU once, is packed, and is loaded."""
+    gathered = max(model_bytes - min(rank.weights for rank in trainers), 0)
+    collectives = max(
+        traffic.absent / hardware.network, gathered / hardware.nvlink if len(trainers) > 1 else 0
+    )
+    return Times(
+        sync=links_of(traffic.matrix, hardware)[0].seconds,
+        gather_and_broadcast=collectives + float(model_bytes + traffic.matrix.sum(0).max()) / hardware.copy,
+        offload_and_reload=2 * max(rank.weights + rank.optimizer for rank in trainers) / hardware.pcie,
+    )

@@ -1,0 +1,136 @@
+"""`changeover plan`. Expected figures are worked out here from the model's sizes. The Megatron lane holds it
+against a real run."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from changeover.cli.main import main
+from changeover.cli.plan.model import Model
+from changeover.cli.plan.units import quantity
+
+HIDDEN, EXPERT, EXPERTS, LAYERS, VOCABULARY, HEAD = 64, 32, 8, 4, 512, 16
+CONFIG = {
+    "model_type": "qwen3_moe", "hidden_size": HIDDEN, "moe_intermediate_size": EXPERT, "num_experts": EXPERTS,
+    "num_hidden_layers": LAYERS, "vocab_size": VOCABULARY, "head_dim": HEAD, "num_attention_heads": 8,
+    "num_key_value_heads": 2, "num_experts_per_tok": 2, "tie_word_embeddings": False,
+}  # fmt: skip
+# The bytes of a layer that tensor parallelism cuts, that it cuts into at most 2, and that it repeats.
+CUT = 2 * (2 * 8 * HEAD * HIDDEN + EXPERTS * 3 * EXPERT * HIDDEN)
+KV = 2 * 2 * 2 * HEAD * HIDDEN
+REPEATED = 2 * (2 * HIDDEN + 2 * HEAD + EXPERTS * HIDDEN)
+TABLE, NORM = 2 * VOCABULARY * HIDDEN, 2 * HIDDEN
+
+
+def kept(tp):
+    return LAYERS * (CUT // tp + KV // min(tp, 2) + REPEATED) + 2 * TABLE // tp + NORM
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    (tmp_path / "<a>&.json").write_text(json.dumps(CONFIG))
+    monkeypatch.chdir(tmp_path)
+
+    def run(options, model="<a>&.json"):
+        monkeypatch.setattr(sys, "argv", ["changeover", "plan", model, *options.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        output = capsys.readouterr().out
+        return ended.value.code or (json.loads(output) if "--json" in options else output)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        "fsdp",
+        "fsdp:dp=4",
+        "megatron:tp=8",
+        "megatron:pp=2,vp=2,ep=2,etp=2",
+        "megatron:pp=2,first=3,cp=2,tp=2,ep=4,etp=1",
+    ],
+)
+@pytest.mark.parametrize("engine", ["sglang:tp=4", "vllm:tp=4,ep=2"])
+def test_each_rank_receives_just_what_it_keeps(plan, trainer, engine):
+    found = plan(f"--trainer {trainer} --engine {engine} --gpus 8 --json")
+    assert found["received"] == [kept(4)] * 8 and sum(found["sent"]) == 8 * kept(4)
+    assert (found["model_bytes"], found["replicas"], found["network_bytes"]) == (kept(1), 2, 0)
+
+
+def test_a_replica_on_the_same_gpu_is_read_first(plan):
+    found = plan("--trainer megatron --engine sglang:tp=2 --gpus 4 --gpus-per-host 2 --json")
+    assert [link["name"].rpartition(" ")[0] for link in found["links"]] == ["memory of GPU"]
+
+
+def test_the_network_and_its_bound(plan):
+    found = plan(
+        "--trainer megatron:pp=4 --engine sglang:tp=2 --gpus 8 --gpus-per-host 2 --network 8Mb/s --json"
+    )
+    layer = CUT + KV + REPEATED
+    # A middle stage's host lacks all but its layer. The last stage's has the most to give, to three others.
+    assert found["network_lower_bound"] == kept(1) - layer
+    assert found["network_bytes"] == 3 * (layer + REPEATED + TABLE + 2 * NORM)
+    assert found["estimated_seconds"]["sync"] == pytest.approx(found["network_bytes"] / 1e6)
+    assert max(found["sent"][6:]) < 1.05 * min(found["sent"][6:])  # its two ranks share the work
+
+
+def test_memory(plan):
+    options = (
+        "--trainer megatron:pp=2 --engine sglang:tp=2 --gpus 4 --gpu-memory 10MB --reserve 1.25MB --json"
+    )
+    memory = plan(options)["memory"]
+    stage = LAYERS // 2 * (CUT + KV + REPEATED) + TABLE + NORM
+    assert memory["phases"]["train"] == stage // 2 * (2 + 4 + 12 // 2)
+    assert memory["phases"]["sync"] == stage + kept(2)
+    assert (memory["gpu_memory_utilization"], memory["kv_cache"]) == (0.87, 8_700_000 - kept(2))
+    assert memory["kv_tokens"] == memory["kv_cache"] // (LAYERS * 2 * HEAD * 2)
+
+
+def test_the_text_and_the_picture(plan, tmp_path):
+    said = plan("--trainer megatron:pp=2 --gpus 4 --gpus-per-host 2 --picture traffic.svg")
+    assert all(words in said for words in ("<a>&.json", "lower bound", "gather and broadcast", "Estimated"))
+    titles = [
+        node.text for node in ElementTree.parse(tmp_path / "traffic.svg").iter() if node.tag.endswith("title")
+    ]
+    pairs = {title.partition(":")[0] for title in titles}
+    assert {"0 to 0", "0 to 2", "3 to 1"} <= pairs and "0 to 1" not in pairs
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--trainer megatron:pp=3", "tp x cp x pp = 3 doesn't divide the 8 GPUs"),
+        ("--trainer megatron:pp=8", "4 are left for 8 equal stages"),
+        ("--trainer megatron:pp=2,first=3,last=2", "-1 are left"),
+        ("--trainer megatron:pp=2,first=3,vp=2", "vp=2 doesn't divide the 3 layers"),
+        ("--trainer megatron:first=2", "need pp above 1"),
+        ("--trainer megatron:tp=2,ep=8", "etp x ep x pp = 16 doesn't divide"),
+        ("--trainer megatron:ep=16 --gpus 16", "ep=16 doesn't divide the 8 experts"),
+        ("--trainer megatron:dp=2", "no dimension 'dp'"),
+        ("--engine sglang:tp=16 --gpus 16", "8 attention heads"),
+        ("--engine sglang:tp=2,ep=4", "ep=4 doesn't divide the 2 ranks"),
+        ("--gpu-memory 0.5MB --reserve 0", "The engine's weights take"),
+        ("--trainer megatron --gpu-memory 1MB --reserve 0", "During a sync"),
+        ("--gpu-memory lots", "such as 141GB"),
+        ("--network 400gb/s", "bits or bytes"),
+        ("--picture absent/a.svg", "a folder that exists"),
+    ],
+)
+def test_what_is_impossible_is_named(plan, options, message):
+    assert message in plan(options)
+
+
+@pytest.mark.parametrize(
+    ("text", "rate", "expected"),
+    [("141GB", False, 141e9), ("80 gib", False, 80 << 30), ("80", False, 8e10), ("400Gbps", True, 5e10)],
+)
+def test_quantities(text, rate, expected):
+    assert quantity("--option", text, rate=rate) == expected
+
+
+def test_a_preset_has_the_published_size():
+    model = Model("moonlight-16b-a3b", None, False)
+    assert (len(model.tensors), round(sum(t.nbytes for t in model.tensors) / 1e9, 1)) == (5317, 31.9)
