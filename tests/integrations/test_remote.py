@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from changeover import ChangeoverError, Sender
+from changeover import ChangeoverError, Sender, connect
 from changeover.integrations.engines import adapt
 from changeover.integrations.remote.engine import RemoteEngine
 from changeover.integrations.remote.messages import Terms, decode_answers, decode_command, encode, unchecked
@@ -89,6 +89,29 @@ def test_a_later_link_cannot_freeze_what_sleep_has_dropped(tmp_path):
     first._detach()
     with pytest.raises(ChangeoverError, match=r"tower\.weight can't be frozen"):
         RemoteEngine(toy, Terms(frozen=("tower.*",)))._attach(str(tmp_path), "e", 20)
+
+
+def test_a_tied_tensor_with_one_frozen_name_is_kept(tmp_path):
+    toy = Toy()
+    toy.module.head = nn.Linear(2, 2, bias=False)
+    toy.module.head.weight = toy.module.tower.weight
+    engine = RemoteEngine(toy, Terms(frozen=("tower.*",)))
+    with connect({"text.weight": torch.ones(3, 4)}, engine, offload=[]) as link, link.rollout():
+        assert torch.equal(toy.module.head.weight, toy.tower)
+
+
+def test_a_later_link_cannot_freeze_what_a_failed_sync_wrote(tmp_path):
+    @contextmanager
+    def failing(terms, wrote):
+        yield
+        raise ChangeoverError("no room to repack")
+
+    toy, weights = Toy(), {"text.weight": torch.ones(3, 4), "tower.weight": torch.ones(2, 2)}
+    toy.updating = failing
+    with connect(weights, RemoteEngine(toy, Terms())) as link, pytest.raises(ChangeoverError, match="repack"):
+        link.sync()
+    with pytest.raises(ChangeoverError, match=r"tower\.weight can't be frozen"):
+        connect(weights, RemoteEngine(toy, Terms(frozen=("tower.*",))))
 
 
 def test_a_refused_sync_leaves_the_engine_serving(tmp_path):

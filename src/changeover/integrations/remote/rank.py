@@ -12,7 +12,7 @@ from torch import nn
 from changeover.errors import ChangeoverError, describe, some
 from changeover.integrations.remote.messages import Answer, Command, Terms
 from changeover.integrations.remote.static import StaticState
-from changeover.layout.inventory import matches
+from changeover.layout.inventory import Inventory, matches
 from changeover.sync.guard import Guard
 from changeover.sync.receiver import Receiver
 
@@ -91,7 +91,7 @@ class Rank:
     def sleep(self, release: Callable[[], None]) -> None:
         self.keep()
         if self.guard.weights_awake and not self.host.keeps_weights:
-            self._lost = self.static.dropped
+            self._lost = list(dict.fromkeys(self._lost + self.static.dropped))
         self.guard.sleep(release, keeps_weights=self.host.keeps_weights)
 
     def refilled(self) -> None:
@@ -133,8 +133,8 @@ class Rank:
             )
         if lost := [name for name in self._lost if matches(name, terms.frozen)]:
             raise ChangeoverError(
-                f"{some(lost)} can't be frozen: they were dropped in a sleep from before this link. Send "
-                "them once, or restart the engine."
+                f"{some(lost)} can't be frozen: they were dropped in a sleep, or half written, before this "
+                "link. Send them once, or restart the engine."
             )
         self._detach()
         self.terms = terms
@@ -168,6 +168,9 @@ class Rank:
             version, self._lost = committed, []
         finally:
             self.guard.end_update(version, wrote=wrote())
+            if version is None and wrote():
+                saved = (entry.name for entry in Inventory(self.host.module, ["*"]).entries)
+                self._lost = [name for name in saved if not matches(name, self.terms.frozen)]
 
     def _detach(self) -> None:
         receiver, self._receiver = self._receiver, None

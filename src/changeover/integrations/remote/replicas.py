@@ -16,13 +16,18 @@ class Replicas:
         self._engines = list(engines)
 
     def _attach(self, address: str, replica: str, timeout: float) -> int:
+        attached: list[Engine] = []
+
+        def attach(engine: Engine) -> int:
+            ranks = engine._attach(address, f"{replica}.{self._engines.index(engine)}", timeout)
+            attached.append(engine)
+            return ranks
+
         try:
-            return sum(
-                self._each(lambda e: e._attach(address, f"{replica}.{self._engines.index(e)}", timeout))
-            )
+            return sum(self._each(attach))
         except ChangeoverError:
-            with suppress(ChangeoverError):
-                self._detach()
+            with suppress(ChangeoverError):  # one that refused may belong to another link
+                Replicas(attached)._detach()
             raise
 
     def _gpus(self) -> list[str]:

@@ -33,11 +33,10 @@ class StaticState:
         rewritten: Counter[int] = Counter()
         for region in {entry.local for entry in saved}:
             rewritten[region.view.buffer] += prod(region.size) * itemsize(region.view.dtype)
-        # A tensor under two names is frozen only if both are: a draft borrows its target's embedding.
-        live = {entry.local for entry in saved if not matches(entry.name, frozen)}
-        pinned = {entry.local.view.buffer for entry in saved if entry.local not in live}
+        # One frozen name excuses a tied tensor from having a source, so it has to be kept.
+        pinned = {entry.local.view.buffer for entry in saved if matches(entry.name, frozen)}
         skipped = {b for b, nbytes in rewritten.items() if nbytes >= inventory.buffers[b].nbytes} - pinned
-        dropped = [e.name for e in saved if e.local.view.buffer in skipped and not matches(e.name, frozen)]
+        dropped = [e.name for e in saved if e.local.view.buffer in skipped]
         caches = {inventory.number(tensor) for tensor in self._caches()}
         sources = [
             torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -17,9 +17,10 @@ import zmq
 from torch import nn
 
 from changeover.errors import ChangeoverError, some
+from changeover.integrations import releases
 from changeover.integrations.remote.messages import unchecked
 
-CHECKED = ("0.5.23",)
+CHECKED = releases.CHECKED["sglang"]
 WEIGHTS, CACHE_TAGS = "weights", frozenset({"kv_cache", "cuda_graph"})
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
