@@ -69,6 +69,7 @@ def truncate(folder):
         ({}, lambda folder: (folder / "model-0.safetensors").unlink(), "can't read new/model-0.safetensors"),
         ({"tower_weight": None}, str, "tower.weight"),
         ({"tower_weight": torch.ones(2, 3)}, str, "tower.weight"),
+        ({"tower_weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}, str, "isn't quantised"),
         ({"other_weight": torch.ones(2)}, str, "other.weight"),
     ],
 )

@@ -60,7 +60,8 @@ class Sender(Party):
             staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
         receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
         rank, ranks = process_group() or (0, 1)
-        settings = Settings(rank, ranks, patterns("ignore", ignore), route, staging_bytes)
+        from_files = isinstance(model, str | os.PathLike)
+        settings = Settings(rank, ranks, patterns("ignore", ignore), route, staging_bytes, from_files)
         holder, place, name = (
             opener(model, hf_config, settings.ignore),
             Address(address),

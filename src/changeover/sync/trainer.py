@@ -13,6 +13,7 @@ from changeover.errors import ChangeoverError
 from changeover.kernels.program import check_bounds
 from changeover.memory.chunk import Chunk, chunks_at
 from changeover.memory.devices import Devices
+from changeover.plan.copies import refuse_dequantising
 from changeover.plan.routes import HOST
 from changeover.sync import residence
 from changeover.sync.source import Holder, Source, bring_up_to_date
@@ -44,6 +45,7 @@ class Settings:
     ignore: Sequence[str]
     route: str | None
     staging_bytes: int | None
+    from_files: bool = False
 
 
 class TrainerRank:
@@ -205,6 +207,8 @@ class TrainerRank:
         direct: dict[int, set[int]] = defaultdict(set)
         for lane, found in copies.items():
             check_bounds(found, "source", sizes)
+            if self._settings.from_files:
+                refuse_dequantising(found)
             if lane.route == "direct":
                 direct[lane.reader].update(copy.source.buffer for copy in found)
 
