@@ -101,6 +101,14 @@ def test_kept_tensors_can_be_used_while_they_sleep(device, caplog):
     assert model.steps.tolist() == [10, 11, 12]
 
 
+def test_a_module_in_a_list_refuses_to_run_while_it_is_dropped(device):
+    model, arena = Model(device), changeover.Arena(device)
+    arena.adopt({"models": [model]}, keep=False)
+    arena.sleep()
+    with fails("Model is asleep"):
+        model(torch.arange(5, device=device))
+
+
 def test_repeating_a_call_is_harmless(device):
     model, arena = Model(device), changeover.Arena(device)
     before = snapshot(model)

@@ -144,6 +144,29 @@ def test_ddp_gradients_stay_views_of_their_buckets():
     run(Side(train, 2))
 
 
+def test_two_offloads_take_turns_with_one_model(device):
+    model, optimizer = build(device)
+    backward(model)
+    optimizer.step()
+    optimizer.zero_grad()
+    expected, offloads = snapshot(model), [changeover.Offload(model, optimizer) for _ in range(2)]
+    assert [moved(offload) for offload in 2 * offloads] == [6] * 4
+    assert_same(model, expected)
+
+
+def test_accelerates_optimizer_and_inference_mode():
+    from accelerate import Accelerator
+
+    model, optimizer = Accelerator(cpu=True).prepare(*build("cpu"))
+    offload = changeover.Offload(model, optimizer)
+    for step in range(2):
+        backward(model, step)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        with torch.inference_mode():
+            assert moved(offload) == 6
+
+
 def test_mistakes_are_named():
     model, optimizer = build("cpu")
     with fails("can't offload a SGD"):

@@ -14,7 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import changeover
+from changeover.integrations.remote.engine import RemoteEngine
+from changeover.integrations.remote.messages import Terms
 from changeover.memory import tag
+from tests.integrations.test_remote import Toy
 from tests.integrations.tiny_checkpoints import VOCABULARY, gap, random_model, save_checkpoint
 from tests.support.memory import creations_fail, saves
 from tests.support.processes import Side, fails, run
@@ -131,6 +134,31 @@ def test_an_exception_in_the_block_leaves_the_trainer_usable(engine):
             learn(model, optimizer, step)
             learn(twin, twins, step)
     assert_same(state_of(model, optimizer), state_of(twin, twins))
+
+
+def test_an_exception_on_one_rank_reaches_the_others(folder):
+    def train(rank):
+        model = random_model("dense", 5)
+        engine = changeover.LocalEngine(folder, device="cpu") if rank == 0 else None
+        with changeover.connect(model, engine, offload=[]) as link:
+            expected = fails("rank 0 left the rollout with KeyError") if rank else pytest.raises(KeyError)
+            with expected, link.rollout():
+                if rank == 0:
+                    raise KeyError
+            assert not is_offloaded(model)
+            with link.rollout():
+                assert rank or serves(engine, model)
+
+    run(Side(train, 2))
+
+
+def test_a_failed_connect_leaves_another_link_alone(engine):
+    model = random_model("dense", 6)
+    with changeover.connect(model, engine, timeout=10) as link:
+        with fails("already has a link"):
+            changeover.connect(model, [engine, RemoteEngine(Toy(), Terms())])
+        link.sync()
+        assert serves(engine, model)
 
 
 def test_a_refused_sync_rolls_the_hand_over_back(engine):

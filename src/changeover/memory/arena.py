@@ -13,7 +13,7 @@ from changeover.errors import ChangeoverError, some
 from changeover.layout.inventory import matches
 from changeover.memory.capture import capture, in_region
 from changeover.memory.chunk import chunk_at
-from changeover.memory.holdings import holdings, storages_of
+from changeover.memory.holdings import holdings, storages_of, users_in
 from changeover.memory.tag import Sleep, Tag, wake
 
 
@@ -48,9 +48,10 @@ class Arena:
             target = self._awake(tag)
             self._adopt(holder, target, keep, bool(frozen))
             self._tags[tag] = target
-            target.watch(holder)
-            if isinstance(holder, torch.optim.Optimizer):
-                self._optimizers[holder] = target, keep, bool(frozen)
+            for user in users_in(holder):
+                target.watch(user)
+                if isinstance(user, torch.optim.Optimizer):
+                    self._optimizers[user] = target, keep, bool(frozen)
 
     @contextmanager
     def region(self, tag: str = "weights", keep: bool = True) -> Iterator[None]:

@@ -51,6 +51,7 @@ class Gradients:
                 parameter.grad = None
         return live
 
+    @torch.inference_mode(False)
     def bring_back(self) -> None:
         """An optimizer skips a parameter with no gradient, and steps one whose gradient is zero."""
         while self._zeroed:

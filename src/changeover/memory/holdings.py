@@ -30,6 +30,14 @@ def holdings(holder: Any, *, attributes: bool) -> list[Holding]:
     return list(_within(holder, "", attributes, MAX_DEPTH))
 
 
+def users_in(holder: Any, depth: int = MAX_DEPTH) -> Iterator[nn.Module | torch.optim.Optimizer]:
+    if isinstance(holder, nn.Module | torch.optim.Optimizer):
+        yield holder
+    elif depth and isinstance(holder, Mapping | list | tuple):
+        for item in holder.values() if isinstance(holder, Mapping) else holder:
+            yield from users_in(item, depth - 1)
+
+
 def _within(value: Any, prefix: str, attributes: bool, depth: int) -> Iterator[Holding]:
     if isinstance(value, torch.Tensor):
         yield Holding(prefix[:-1], value)

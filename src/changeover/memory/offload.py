@@ -50,6 +50,7 @@ class Offload:
         self._buffers = Tag(f"the offloaded gradient buffers of {name}", timeout)
         self._weights = Tag(f"the offloaded parameters of {name}", timeout)
         self._state = Tag(f"the offloaded optimizer state and gradients of {name}", timeout)
+        self._join(object())
         if parameters:
             for module in [model, *(chunks or ())]:
                 self._weights.watch(module)
@@ -69,6 +70,10 @@ class Offload:
     @property
     def _tags(self) -> list[Tag]:
         return [self._buffers, self._state, self._weights]
+
+    def _join(self, group: object) -> None:
+        for tag in self._tags:
+            tag.group = group
 
     def _gather(self) -> None:
         """Drop the dead gradients, and adopt whatever has appeared since the last sleep."""
@@ -112,12 +117,19 @@ def wake_all(offloads: Sequence[Offload]) -> None:
                 gradients.bring_back()
 
 
+def unwrapped(value: Any) -> list[Any]:
+    """The optimizers that do the stepping inside Megatron's or Accelerate's. Anything else is left alone."""
+    if (inner := megatron.inner_optimizers(value)) is not None:
+        return inner
+    within = vars(value).get("optimizer") if isinstance(value, Optimizer) else None
+    return unwrapped(within) if isinstance(within, Optimizer) else [value]
+
+
 def optimizers_in(value: Any) -> list[Optimizer]:
     given = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
     found = []
     for one in given:
-        inner = megatron.inner_optimizers(one)
-        found += [one] if inner is None else inner
+        found += unwrapped(one)
     for one in found:
         if not isinstance(one, Optimizer):
             raise ChangeoverError(

@@ -33,6 +33,9 @@ class Tag:
     def __init__(self, name: str, timeout: float) -> None:
         self.name, self.timeout = name, timeout
         self.asleep = False
+        self.group: object = None
+        """Offloads that sleep together have the same. One takes over the chunks of another group's."""
+        self._warned = False
         self._chunks: list[Chunk] = []
         self._spares: list[Any] = []
         self._summers: dict[Chunk, Checksummer] = {}
@@ -60,12 +63,18 @@ class Tag:
     def adopt(self, storages: Iterable[torch.UntypedStorage], *, keep: bool, frozen: bool = False) -> None:
         """Move storages here, in place, unless a tag already has them."""
         strays: dict[torch.device, dict[int, torch.UntypedStorage]] = defaultdict(dict)
+        foreign: dict[Chunk, set[int]] = defaultdict(set)
         for storage in storages:
             chunk = chunk_at(storage.data_ptr())
-            if chunk is None or chunk.owner() is None:
+            if chunk is not None and (owner := chunk.owner()) is not None:
+                if self.group is not None and owner.group is not self.group and not owner.asleep:
+                    foreign[chunk].add(storage._cdata)
+            else:
                 if chunk is not None and not chunk.usable:
                     raise ChangeoverError(f"a tensor for {self} was left asleep by an arena that has gone")
                 strays[storage.device][storage._cdata] = storage
+        for chunk, wanted in foreign.items():
+            self._take_over(chunk, wanted)
         for device, found in strays.items():
             for batch in _batches(found.values()):
                 self._fill(device, batch, keep, frozen)
@@ -77,6 +86,20 @@ class Tag:
 
     def __str__(self) -> str:
         return self.name
+
+    def _take_over(self, chunk: Chunk, wanted: set[int]) -> None:
+        """Two links may offload one model in turns."""
+        owner = chunk.owner()
+        tenants = {storage._cdata for tenant in chunk.tenants if (storage := tenant()) is not None}
+        if owner.group is not None and tenants <= wanted:
+            owner._chunks.remove(chunk)
+            owner._on_host.pop(chunk, None)
+            owner._summers.pop(chunk, None)
+            chunk.owner, chunk.spares = weakref.ref(self), self._spares
+            self._chunks.append(chunk)
+        elif not self._warned:
+            self._warned = True
+            _log.warning("Some of %s stay where they are, because they belong to %s", self, owner)
 
     def _fill(
         self, device: torch.device, batch: list[torch.UntypedStorage], keep: bool, frozen: bool

@@ -7,19 +7,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from changeover.errors import ChangeoverError
-from changeover.layout.megatron import chunks_of, inner_optimizers, master_of
+from changeover.layout.megatron import chunks_of, master_of
 from changeover.memory.gradients import parameters_of
-from changeover.memory.offload import Offload, empty_cache, optimizers_in, wake_all
+from changeover.memory.offload import Offload, empty_cache, optimizers_in, unwrapped, wake_all
 from changeover.memory.tag import Sleep
 
 
 def _is_model(value: object) -> bool:
     return isinstance(value, nn.Module) or chunks_of(value) is not None
-
-
-def _opened(item: object) -> list[Any]:
-    inner = inner_optimizers(item)
-    return [item] if inner is None else inner
 
 
 class Residents:
@@ -28,7 +23,7 @@ class Residents:
     def __init__(self, model: Any, optimizer: Any, offload: Any, timeout: float) -> None:
         single = isinstance(offload, nn.Module | Optimizer | Offload) or not isinstance(offload, Iterable)
         items = [] if offload is None else [offload] if single else list(offload)
-        items = [one for item in items for one in _opened(item)]
+        items = [one for item in items for one in unwrapped(item)]
         for item in items:
             if not _is_model(item) and not isinstance(item, Optimizer | Offload):
                 raise ChangeoverError(
@@ -68,6 +63,9 @@ class Residents:
         """Everything else leaves. The actor's weights stay readable, and their copy to the host is under way,
         so that the link to the host is busy while the engine wakes and syncs."""
         self.away = True
+        group = object()
+        for offload in self._all:
+            offload._join(group)
         for offload in self._all:
             offload._gather()
         tags = [tag for one in self._all for tag in one._tags if tag is not self._actor._weights]

@@ -175,7 +175,9 @@ class Link:
         with self._turn(wait=2 * self._timeout + 30):
             self._timeline = None
             if error is None:
-                self._take_back(residents, timeline, timeout)
+                for rank, note in enumerate(self._take_back(residents, timeline, timeout, None)):
+                    if note.left_with is not None:
+                        raise ChangeoverError(f"Trainer rank {rank} left the rollout with {note.left_with}")
                 return
             if self._trainers.size > 1:
                 _log.warning("Waiting for the other ranks to leave the rollout, after %s", describe(error))
@@ -187,13 +189,15 @@ class Link:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             patience = min(patience, _INTERRUPTED_SECONDS)
         with _second_to(error):
-            self._take_back(residents, timeline, patience)
+            self._take_back(residents, timeline, patience, Note(left_with=describe(error)[:3000]))
 
-    def _take_back(self, residents: Residents, timeline: Timeline, patience: float) -> None:
-        """Whatever fails, this rank's trainer still comes back if there is room."""
+    def _take_back(
+        self, residents: Residents, timeline: Timeline, patience: float, note: Note | None
+    ) -> list[Note]:
+        """Whatever fails, this rank's trainer still comes back if there is room. Returns the notes."""
         try:
             timeline.begin("wait")
-            self._trainers.together(lambda: None, patience)  # another rank may be using our engine
+            notes = self._trainers.together(lambda: note, patience)  # another rank may be using our engine
             timeline.begin("sleep")
             self._engines("_sleep")
         except BaseException as error:
@@ -203,6 +207,7 @@ class Link:
         timeline.begin("reload")
         self._trainers.together(residents.come_back, MEETING_SECONDS)
         timeline.end()
+        return notes
 
     def _recover(self, residents: Residents) -> None:
         """Without the other ranks."""

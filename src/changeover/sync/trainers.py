@@ -25,6 +25,8 @@ class Note(msgspec.Struct):
     gpus: list[str] = []
     hands_over: bool = False
     error: str | None = None
+    left_with: str | None = None
+    """The exception that ended its rollout."""
 
 
 class OutOfStep(ChangeoverError):
