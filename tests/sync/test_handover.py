@@ -157,8 +157,8 @@ def test_a_failed_connect_leaves_another_link_alone(engine):
     with changeover.connect(model, engine, timeout=10) as link:
         with fails("already has a link"):
             changeover.connect(model, [engine, RemoteEngine(Toy(), Terms())])
-        link.sync()
-        assert serves(engine, model)
+        with link.rollout():
+            assert serves(engine, model)
 
 
 def test_a_refused_sync_rolls_the_hand_over_back(engine):
