@@ -72,7 +72,7 @@ def test_the_network_and_its_bound(plan):
     layer = CUT + KV + REPEATED
     # A middle stage's host lacks all but its layer. The last stage's has the most to give, to three others.
     assert found["network_lower_bound"] == kept(1) - layer
-    assert found["network_bytes"] == 3 * (layer + REPEATED + TABLE + 2 * NORM)
+    assert found["network_bytes"] == 3 * (layer + TABLE + NORM)
     assert found["estimated_seconds"]["sync"] == pytest.approx(found["network_bytes"] / 1e6)
     assert max(found["sent"][6:]) < 1.05 * min(found["sent"][6:])  # its two ranks share the work
 

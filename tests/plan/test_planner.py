@@ -3,12 +3,10 @@
 import subprocess
 import sys
 
-import pytest
-
 from changeover.layout.records import Layout, Piece, Spec, View
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import plan
-from changeover.plan.routes import Lane, Topology, relay_ranks, share_rings
+from changeover.plan.planner import choose_remote, plan
+from changeover.plan.routes import Topology
 from tests.support.processes import fails
 
 
@@ -50,50 +48,43 @@ def test_a_huge_shape_is_refused():
         Manifest.of([Layout({"w": Spec((1 << 30, 1 << 30), "float32")}, [])])
 
 
+def test_readers_on_one_host_ask_the_same_remote_replica_whatever_they_need():
+    manifest = Manifest.of([layout(*(rows(f"w{n}", 0, 8, n) for n in range(6)))] * 3)
+
+    def asked(reader, pieces, near=()):
+        copies = plan(
+            manifest, pieces, lambda rank, *_: rank not in near, reader, choose_remote(manifest, near, 1)
+        )
+        return {copy.tensors[0]: rank for rank, found in copies.items() for copy in found}
+
+    everything = asked(0, [rows(f"w{n}", 0, 8, n) for n in range(6)])
+    assert sorted(everything.values()) == [0, 0, 1, 1, 2, 2]
+    assert asked(5, [rows("w4", 2, 2, 0)]) == {"w4": everything["w4"]}
+    assert set(asked(0, [rows(f"w{n}", 0, 8, n) for n in range(6)], near=[2]).values()) == {2}
+
+
 def test_routes_on_a_host_where_some_gpus_are_hidden():
-    seen = Topology(frozenset([("A", "A"), ("B", "A")]), {0: "C", 1: "A", 2: "B"})
-    assert seen.choose(1, "A", "A", True) == ("direct", 1)
-    assert seen.choose(2, "B", "A", True) == ("direct", 2)
-    assert seen.choose(2, "B", "A", False) == ("staged", 2)
-    assert seen.choose(0, "C", "A", True) == ("relay", 1), "a ring on an unseen GPU is no fallback"
-    assert seen.choose(3, "C", "A", True) == ("host", 3), "rank 3 shares its GPU, so is in no communicator"
-    assert Topology(seen.reach, {0: "C", 2: "B"}).choose(0, "C", "A", True) == ("host", 0)
+    seen = Topology(frozenset([("A", "A"), ("B", "A")]), {0: "C", 1: "A", 2: "B"}, frozenset([4]))
+    assert seen.choose(1, "A", "A", True) == seen.choose(2, "B", "A", True) == "direct"
+    assert seen.choose(2, "B", "A", False) == "staged"
+    assert seen.choose(0, "C", "A", True) == "relay", "a ring on an unseen GPU is no fallback"
+    assert seen.choose(3, "C", "A", True) == "host", "rank 3 shares its GPU, so is in no communicator"
+    assert Topology(seen.reach, {0: "C", 2: "B"}).choose(0, "C", "A", True) == "host"
+    assert seen.choose(4, "cpu", "cpu", True) == "network"
     nearest_first = [
         (1, "A", "A", True),
         (2, "B", "A", True),
         (2, "B", "A", False),
         (0, "C", "A", True),
         (0, "cpu", "A", True),
+        (4, "D", "A", True),
     ]
     distances = [seen.distance(*ends) for ends in nearest_first]
     assert distances == sorted(set(distances))
 
 
-def test_no_communicator_holds_a_gpu_twice():
-    assert relay_ranks(["A", "B", "A", None, "C", "B"]) == {0: "A", 1: "B", 4: "C"}
-    assert relay_ranks(["A", "A"]) == {}
-
-
-@pytest.mark.parametrize(("budget", "most"), [(4096, 4096), (10**6 + 1, 10**6 + 1), (None, 1 << 30)])
-def test_rings_stay_within_each_ranks_budget_relayed_lanes_included(budget, most):
-    sizes = [16, 48_000, 30 << 30, 7 << 30]
-    lanes = [
-        Lane(n, 0, n % 2, "relay" if n > 1 else "staged", 0 if n > 1 else n, "A", "B", size)
-        for n, size in enumerate(sizes)
-    ]
-    shared = share_rings(lanes, [budget, budget])
-    for rank in (0, 1):
-        assert most / 8 < sum(lane.ring_bytes for lane in shared if rank in (lane.rank, lane.via)) <= most
-    assert all(lane.slot and lane.slot % 16 == 0 for lane in shared)
-
-
-def test_a_small_model_gets_a_small_ring():
-    (lane,) = share_rings([Lane(0, 0, 0, "staged", 0, "A", "A", 270 << 20)], [None])
-    assert lane.ring_bytes < 100 << 20
-
-
 def test_planning_imports_no_transport_or_engine():
-    code = "import sys; from changeover.plan import coverage, planner, stream; print(*sys.modules)"
+    code = "import sys; from changeover.plan import coverage, feeds, planner, stream; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -44,12 +44,16 @@ class Side:
     grouped: bool = True
     dying: int | None = None
     """A rank that gives no result."""
+    hosts: object = None
+    """For each rank, a host of `tests.support.hosts`."""
 
 
 def _main(pickled, rank, rendezvous, pipe):
     try:
         side = cloudpickle.loads(pickled)
         os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0"})
+        if side.hosts:
+            side.hosts[rank].enter()
         torch.set_num_threads(1)
         if side.grouped and side.size > 1:
             backend = "cpu:gloo,cuda:gloo" if torch.cuda.is_available() else "gloo"

@@ -282,7 +282,7 @@ def test_a_client_that_talks_nonsense_is_dropped(address, junk):
         (lambda a: changeover.Sender({}, a, ignore=[1]), "glob patterns"),
         (lambda a: changeover.Sender({}, a, staging_bytes=8), "staging_bytes is 8"),
         (lambda a: changeover.Sender({}, a).send(version=-1), "version is -1"),
-        (lambda a: changeover.Sender({}, "tcp://127.0.0.1:1"), "within one host"),
+        (lambda a: changeover.Sender({}, "tcp://127.0.0.1:1"), "needs a token"),
         (lambda a: changeover.Sender({}, __file__), "can't use"),
         (lambda a: changeover.Receiver({}, a), "can't receive into a dict"),
         (lambda a: changeover.Receiver(module(), a, load_weights="x"), "load_weights is"),

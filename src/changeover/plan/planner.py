@@ -1,7 +1,7 @@
 """Intersect an engine rank's layout with the trainer's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from changeover.plan.manifest import Manifest
 
 Distance = Callable[[int, int, int], int]
 """How costly it is to read a trainer rank's buffer into a local buffer. Lower is nearer."""
+Remote = Mapping[tuple[str, Box], tuple[int, Piece]]
+"""Of each box that several trainer ranks hold, none of them on the reader's host: the one to ask."""
 
 
 class Part(NamedTuple):
@@ -40,7 +42,7 @@ def wanted_pieces(manifest: Manifest, layout: Layout) -> list[Piece]:
 
 
 def plan(
-    manifest: Manifest, pieces: list[Piece], distance: Distance, reader: int = 0
+    manifest: Manifest, pieces: list[Piece], distance: Distance, reader: int = 0, remote: Remote | None = None
 ) -> dict[int, list[Copy]]:
     """The copies that fill `pieces`, by the trainer rank that they read."""
     copies: dict[int, list[Copy]] = defaultdict(list)
@@ -48,7 +50,9 @@ def plan(
     load: Counter[int] = Counter()
     for part in fixed:
         load[part.replicas[0][0]] += part.nbytes
-    chosen = chain((part.replicas[0] for part in fixed), choose(replicated, distance, reader, load))
+    chosen = chain(
+        (part.replicas[0] for part in fixed), choose(replicated, distance, reader, load, remote or {})
+    )
     for (piece, box, _, _), (rank, source) in zip(fixed + replicated, chosen, strict=True):
         copies[rank] += copies_of(piece.tensor, counts(box), source.view_of(box), piece.view_of(box))
     return {rank: merge(found) for rank, found in sorted(copies.items())}
@@ -72,7 +76,7 @@ def divide(manifest: Manifest, pieces: list[Piece]) -> tuple[list[Part], list[Pa
 
 
 def choose(
-    parts: list[Part], distance: Distance, reader: int, load: Counter[int]
+    parts: list[Part], distance: Distance, reader: int, load: Counter[int], remote: Remote
 ) -> Iterator[tuple[int, Piece]]:
     """For each part the nearest replica, then the one with the least `load`, to which its bytes are added.
 
@@ -80,12 +84,35 @@ def choose(
     """
     for piece, _, nbytes, replicas in parts:
         turn = reader % len(replicas)
-        rank, source = min(
+        rank, source = remote.get((piece.tensor, replicas[0][1].box)) or min(
             replicas[turn:] + replicas[:turn],
             key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
         )
         load[rank] += nbytes
         yield rank, source
+
+
+def choose_remote(manifest: Manifest, near: Collection[int], host: int) -> Remote:
+    """For the host with this number, which has the `near` trainer ranks.
+
+    It doesn't depend on what a reader needs. So all readers there ask the same rank for the same bytes, and
+    that rank can send them once.
+    """
+    load: Counter[int] = Counter()
+    open_boxes = []
+    for name, boxes in manifest.holders.items():
+        for box, replicas in boxes.items() if name not in manifest.aliases else ():
+            nbytes = volume(box) * itemsize(manifest.tensors[name].dtype)
+            if len(replicas) == 1:
+                load[replicas[0][0]] += nbytes
+            elif not any(rank in near for rank, _ in replicas):
+                open_boxes.append((nbytes, name, box, replicas))
+    chosen = {}
+    for nbytes, name, box, replicas in sorted(open_boxes, key=lambda item: -item[0]):
+        turn = host % len(replicas)
+        chosen[name, box] = rank, _ = min(replicas[turn:] + replicas[:turn], key=lambda r: load[r[0]])
+        load[rank] += nbytes
+    return chosen
 
 
 @lru_cache(maxsize=1024)

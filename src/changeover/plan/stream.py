@@ -1,14 +1,17 @@
-"""A lane's copies as one stream of bytes, cut into the slots of a ring.
+"""Copies as one stream of bytes, cut into the slots of a ring.
 
 Both ends compute this from the same copies and slot size, so no message describes a slot. The stream holds
 the target's dtypes: values are cast as they are packed.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from changeover.layout.records import View, itemsize
 from changeover.plan.copies import Copy
-from changeover.plan.routes import ALIGNMENT, SLOTS, Lane
+from changeover.plan.routes import ALIGNMENT, SLOTS
+
+Rounds = dict[int, list[Copy]]
 
 
 def _padded(copy: Copy) -> int:
@@ -19,16 +22,23 @@ def stream_bytes(copies: Iterable[Copy]) -> int:
     return sum(map(_padded, copies))
 
 
-def _cut(copies: list[Copy], lane: Lane, ring: int) -> Iterator[tuple[int, Copy, View]]:
+def as_read(copy: Copy) -> Copy:
+    """All that a copy's bytes in a stream, and its checksum, depend on."""
+    source = copy.source
+    if copy.rows == 1:
+        source = View(source.buffer, source.dtype, source.offset, (0, source.strides[1]))
+    return Copy((), copy.rows, copy.columns, source, View(0, copy.target.dtype, 0, (0, 1)))
+
+
+def _cut(copies: list[Copy], slot: int, ring: int, position: int) -> Iterator[tuple[int, Copy, View]]:
     """(round, part of a copy, its place in the buffer `ring`)."""
-    position = 0
     for copy in copies:
         dtype = copy.target.dtype
         unit, elements, done = itemsize(dtype), copy.rows * copy.columns, 0
         while done < elements:
-            round_, within = divmod(position + done * unit, lane.slot)
-            stop = min(elements, done + (lane.slot - within) // unit)
-            offset = (round_ % SLOTS * lane.slot + within) // unit
+            round_, within = divmod(position + done * unit, slot)
+            stop = min(elements, done + (slot - within) // unit)
+            offset = (round_ % SLOTS * slot + within) // unit
             for part in copy.between(done, stop):
                 yield round_, part, View(ring, dtype, offset, (part.columns, 1))
                 offset += part.rows * part.columns
@@ -36,17 +46,17 @@ def _cut(copies: list[Copy], lane: Lane, ring: int) -> Iterator[tuple[int, Copy,
         position += _padded(copy)
 
 
-def packing(copies: list[Copy], lane: Lane, ring: int) -> list[list[Copy]]:
+def packing(copies: list[Copy], slot: int, ring: int) -> Rounds:
     """For each round, the copies from the sources into the ring."""
-    rounds: list[list[Copy]] = [[] for _ in range(lane.rounds)]
-    for round_, part, place in _cut(copies, lane, ring):
+    rounds: Rounds = defaultdict(list)
+    for round_, part, place in _cut(copies, slot, ring, 0):
         rounds[round_].append(Copy(part.tensors, part.rows, part.columns, part.source, place))
     return rounds
 
 
-def unpacking(copies: list[Copy], lane: Lane, ring: int) -> list[list[Copy]]:
-    """For each round, the copies from the ring into the targets."""
-    rounds: list[list[Copy]] = [[] for _ in range(lane.rounds)]
-    for round_, part, place in _cut(copies, lane, ring):
+def unpacking(copies: list[Copy], slot: int, ring: int, start: int = 0) -> Rounds:
+    """For each round, the copies from the ring into the targets. They begin `start` bytes into the stream."""
+    rounds: Rounds = defaultdict(list)
+    for round_, part, place in _cut(copies, slot, ring, start):
         rounds[round_].append(Copy(part.tensors, part.rows, part.columns, place, part.target))
     return rounds

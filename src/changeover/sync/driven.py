@@ -16,7 +16,7 @@ class Engine(Protocol):
     first two must be quick when there is nothing to do.
     """
 
-    def _attach(self, address: str, replica: str, timeout: float) -> int:
+    def _attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
         """Make a Receiver on each of the engine's ranks, and return how many there are."""
 
     def _gpus(self) -> list[str]:

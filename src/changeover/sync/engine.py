@@ -16,12 +16,12 @@ from changeover.memory.chunk import losses_so_far
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import plan
-from changeover.plan.routes import HOST, Lane, Topology, relay_ranks
+from changeover.plan.planner import choose_remote, plan
+from changeover.plan.routes import HOST, Lane, Topology, owners
 from changeover.plan.stream import stream_bytes
 from changeover.sync import residence
 from changeover.sync.destination import Destination
-from changeover.transport.endpoint import Address
+from changeover.transport.address import Address
 from changeover.transport.imports import reaches
 from changeover.transport.intake import Intake
 from changeover.transport.messages import (
@@ -31,6 +31,7 @@ from changeover.transport.messages import (
     Failed,
     Go,
     Hello,
+    Keys,
     Message,
     Needs,
     Offer,
@@ -38,29 +39,22 @@ from changeover.transport.messages import (
     Planned,
     Pull,
     Schedule,
+    Stranded,
     Written,
     decode_offers,
 )
 from changeover.transport.peer import Peer
-from changeover.transport.switchboard import Switchboard
+from changeover.transport.station import Station
+from changeover.transport.switchboard import Severed, Task
+from changeover.transport.taps import Tapping
 
 
 class EngineRank:
     def __init__(
-        self,
-        module: nn.Module,
-        load: Loader | None,
-        frozen: Sequence[str],
-        address: Address,
-        board: Switchboard,
+        self, module: nn.Module, load: Loader | None, frozen: Sequence[str], address: Address
     ) -> None:
-        self._module, self._load, self._frozen, self._address, self._board = (
-            module,
-            load,
-            frozen,
-            address,
-            board,
-        )
+        self._module, self._load, self._frozen = module, load, frozen
+        self._address, self._board = address, address.board
         self.broken = False
         self._begun = False
         self._losses = 0
@@ -70,19 +64,30 @@ class EngineRank:
         self._copies: dict[Lane, list[Copy]] = {}
         self._processes: list[str] = []
         self._intake: Intake | None = None
+        self._station: Station | None = None
+        self._tapping: Tapping | None = None
         self.written = Written({}, 0)
 
     def answer(self, request: Message) -> Message:
         if isinstance(request, Offers):
             return self._plan(request)
         with self._devices.current():
-            match request:
-                case Begin():
-                    return self._check()
-                case Schedule():
-                    return self._prepare(request)
-                case Go():
-                    return self._write()
+            try:
+                return self._work(request)
+            except Severed as error:
+                self._stop()
+                return Stranded(str(error), error.scope)
+
+    def _work(self, request: Message) -> Message:
+        match request:
+            case Begin():
+                return self._check()
+            case Schedule():
+                return self._prepare(request)
+            case Keys():
+                return self._station.join(request) if self._station else Keys({}, joined=True)
+            case Go():
+                return self._write(request)
         raise ChangeoverError(f"the leader sent {type(request).__name__} out of turn; sync again")
 
     def abandon(self, reason: str) -> None:
@@ -93,10 +98,16 @@ class EngineRank:
         for link in self._links.values():
             link.send(Failed(reason))
         with suppress(ChangeoverError):  # a GPU that is hung must not hide the first cause
-            self._devices.wait(lambda: None, self._board.timeout)
+            self._stop()
         self.forget_plan()
         if self._destination is not None:
             self._destination.release()
+
+    def _stop(self) -> None:
+        """End all transfers and copies, so that what they use may be freed."""
+        if self._station is not None:
+            self._station.sever()
+        self._devices.wait(self._board.tick, self._board.timeout)
 
     def commit(self) -> None:
         self.broken = self._begun = False
@@ -113,8 +124,10 @@ class EngineRank:
         return False
 
     def forget_plan(self) -> None:
-        if self._intake is not None:
-            self._intake.close()
+        for part in (self._tapping, self._station, self._intake):
+            if part is not None:
+                part.close()
+        self._tapping = self._station = None
         for link in self._links.values():
             self._board.drop(link)
         self._intake, self._links, self._copies = None, {}, {}
@@ -133,7 +146,9 @@ class EngineRank:
         return Checked(changed=False)
 
     def _bind(self, destination: Destination, intake: Intake) -> None:
-        intake.bind(destination.targets())
+        intake.bind(targets := destination.targets())
+        if self._tapping is not None:
+            self._tapping.bind(targets)
         # A forward pass that is still running, on whichever stream, must finish on the old weights.
         self._devices.wait(self._board.tick, self._board.timeout, all_streams=True)
         if self._devices.gpus:
@@ -149,23 +164,34 @@ class EngineRank:
             self._devices = Devices(destination.devices())
             self._destination = destination
         with self._devices.current():
-            self._copies = self._route(request.reader, offers, manifest, self._destination)
+            self._copies = self._route(request, offers, manifest, self._destination)
         self._processes = [offer.process for offer in offers]
-        for rank in sorted({rank for lane in self._copies for rank in (lane.rank, lane.via)}):
-            sock = self._address.connect(rank)
+        for rank in sorted({lane.rank for lane in self._copies}):
+            sock = self._address.connect(rank, offers[rank].contact)
             if sock is None:
                 raise ChangeoverError(
-                    f"trainer rank {rank} isn't listening in {self._address}; give all ranks one address"
+                    f"can't reach trainer rank {rank} of {self._address}; give all ranks one address, and "
+                    "let all hosts reach each other"
                 )
             link = self._links[rank] = self._board.add(sock, f"trainer rank {rank}")
             link.send(Hello(PROTOCOL, "data", rank=request.reader, plan=request.plan))
             link.send(Pull({lane.number: found for lane, found in self._copies.items() if lane.rank == rank}))
-        return Needs(list(self._copies), self._destination.taken())
+        fed = any(lane.fed for lane in self._copies)
+        contact = self._address.listen_locally() if fed else self._address.contact
+        return Needs(list(self._copies), self._destination.taken(), contact, self._gpu() if fed else None)
+
+    def _gpu(self) -> str | None:
+        return min(self._devices.named.keys() - {HOST}, default=None)
 
     def _route(
-        self, reader: int, offers: list[Offer], manifest: Manifest, destination: Destination
+        self, request: Offers, offers: list[Offer], manifest: Manifest, destination: Destination
     ) -> dict[Lane, list[Copy]]:
-        topology = Topology(self._probe(offers), relay_ranks([offer.relay for offer in offers]))
+        near = {
+            n: offer for n, offer in enumerate(offers) if offer.contact.host == self._address.contact.host
+        }
+        relays = {rank: gpu for gpu, rank in owners([offer.gpu for offer in offers]).items() if rank in near}
+        remote = frozenset(n for n, offer in enumerate(offers) if n not in near or offer.route == "network")
+        topology = Topology(self._probe([o for n, o in near.items() if n not in remote]), relays, remote)
         choose, distance = cache(topology.choose), cache(topology.distance)
         targets = [self._devices.names.get(buffer.device, HOST) for buffer in destination.buffers]
 
@@ -173,13 +199,14 @@ class EngineRank:
             return rank, offers[rank].devices[source], targets[target], offers[rank].shareable[source]
 
         grouped = defaultdict(list)
-        planned = plan(manifest, destination.pieces, lambda *buffers: distance(*ends(*buffers)), reader)
+        abroad = choose_remote(manifest, near, request.host) if len(near) < len(offers) else None
+        planned = plan(manifest, destination.pieces, lambda *b: distance(*ends(*b)), request.reader, abroad)
         for rank, copies in planned.items():
             self._board.tick()
             check_bounds(copies, "target", [buffer.nbytes for buffer in destination.buffers])
             for copy in copies:
                 _, source, target, shareable = pair = ends(rank, copy.source.buffer, copy.target.buffer)
-                route, via = choose(*pair)
+                route = choose(*pair)
                 if offers[rank].route == "direct" and route != "direct":
                     cause = (
                         f"{target} can't map memory on {source}"
@@ -188,11 +215,12 @@ class EngineRank:
                     )
                     raise ChangeoverError(
                         f"{copy.tensors[0]} on trainer rank {rank} can't go by the direct route, because "
-                        f"{cause}; leave out route= to have another chosen"
+                        f"{cause if rank in near else 'it is on another host'}; leave out route= to have "
+                        "another chosen"
                     )
-                grouped[rank, route, via, source, target].append(copy)
+                grouped[rank, route, source, target].append(copy)
         return {
-            Lane(reader, number, *key, nbytes=stream_bytes(copies)): copies
+            Lane(request.reader, number, *key, nbytes=stream_bytes(copies)): copies
             for number, (key, copies) in enumerate(grouped.items())
         }
 
@@ -212,10 +240,22 @@ class EngineRank:
         assert self._destination is not None
         unsized = {msgspec.structs.replace(lane, slot=0): lane for lane in schedule.lanes}
         copies = {unsized[lane]: found for lane, found in self._copies.items()}
+        lost = {}
+        if schedule.gateways:
+            self._tapping = Tapping(schedule, self._address, self._devices)
+            self._tapping.connect()
+        if schedule.groups:
+            self._station = Station(schedule, self._board, self._devices, self._gpu())
+            lost = self._station.prepare(())
         with ExitStack() as unless_done:
             intake = Intake(self._board, self._devices, self._links)
             unless_done.callback(intake.close)
             intake.prepare(copies, self._processes, schedule.verify)
+            if any(lane.fed for lane in copies):
+                tapping = self._tapping or Tapping(schedule, self._address, self._devices)
+                tapping.prepare(
+                    intake.bundles, copies, [b.nbytes for b in self._destination.buffers], reaches
+                )
             # A trainer in this very process may have moved memory that both use, to share it.
             if not self._destination.holds():
                 raise ChangeoverError("the module changed during receive(); leave it alone while a sync runs")
@@ -226,14 +266,15 @@ class EngineRank:
         for lane, found in copies.items():
             routes[lane.route] += sum(copy.nbytes for copy in found)
         self.written = Written(dict(routes), self._destination.fallback)
-        return Planned()
+        return Planned(lost)
 
-    def _write(self) -> Written:
+    def _write(self, go: Go) -> Written:
         assert self._destination is not None and self._intake is not None
         self._intake.borrow()
         self.broken = True
         self._destination.before_copies()
-        self._intake.run()
+        feeds: list[Task] = [self._station.step(go.readers)] if self._station else []
+        self._intake.run(feeds + ([self._tapping.drain()] if self._tapping else []))
         self._destination.after_copies()
         self._devices.wait(self._board.tick, self._board.timeout)
         self._intake.give_back()

@@ -1,29 +1,29 @@
 """Every rank but the leader: connect to it, say that we are ready, and answer until the sync is over."""
 
+import os
+import secrets
+import socket
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from changeover.transport.endpoint import Address
-from changeover.transport.messages import Failed, Hello, Message, Ready
+from msgspec.structs import replace
+
+from changeover.transport.address import Address
+from changeover.transport.messages import Cut, Failed, Hello, Message, Ready
 from changeover.transport.peer import Peer
-from changeover.transport.switchboard import PeerError, Switchboard, reason_for
+from changeover.transport.switchboard import PeerError, Severed, reason_for
 
 M = TypeVar("M", bound=Message)
 
 
 class Follower:
-    def __init__(
-        self, board: Switchboard, address: Address, hello: Hello, name: str, on_loss: Callable[[], None]
-    ) -> None:
-        """`name` is what this rank is called in errors. `on_loss` runs when a leader has gone."""
-        self._board, self._address, self._hello, self._name, self._on_loss = (
-            board,
-            address,
-            hello,
-            name,
-            on_loss,
-        )
+    def __init__(self, address: Address, hello: Hello, on_loss: Callable[[], None]) -> None:
+        """`on_loss` runs when a leader has gone."""
+        self._hello = replace(hello, pid=os.getpid(), party=secrets.token_hex(8), host=address.contact.host)
+        self._board, self._address, self._on_loss = address.board, address, on_loss
+        self.name = self._hello.name(socket.gethostname() if address.contact.host else "")
+        """What this rank is called in errors."""
         self._leader: Peer | None = None
         self._standing = False
         """We said Ready and gave up waiting, without taking it back."""
@@ -34,21 +34,28 @@ class Follower:
             leader = self._join(ready)
             joined, self._board.vital = True, [leader]
             while not isinstance(request := self._board.expect(leader, Message), last):
-                leader.send(answer(request))
+                if not isinstance(request, Cut):  # it came too late to interrupt anything
+                    self._board.watch = self._heed
+                    reply, self._board.watch = answer(request), None
+                    leader.send(reply)
             return request
         except BaseException as error:
             # An engine may call receive() in a loop with a short timeout. If it withdrew each time, a sync
             # that began between two calls would fail. This way the next call takes it up.
             self._standing = not joined and self._hello.role == "engine"
             if self._leader is not None and not self._standing:
-                self._leader.send(Failed(reason_for(error, self._name)))
+                self._leader.send(Failed(reason_for(error, self.name)))
             raise
         finally:
-            self._board.vital = []
+            self._board.vital, self._board.watch = [], None
 
     def tell(self, message: Message) -> None:
         assert self._leader is not None
         self._leader.send(message)
+
+    def _heed(self) -> None:
+        if self._leader is not None and isinstance(head := self._leader.head(), Cut):
+            raise Severed(head.reason)
 
     def _join(self, ready: Ready) -> Peer:
         """Wait for the leader's first word. A trainer that is replaced before then does no harm."""
@@ -64,20 +71,29 @@ class Follower:
             if leader is not None and leader.head() is not None:
                 return leader
             if leader is not None and leader.gone:
-                lost = f"trainer rank 0 {leader.gone}, and "
                 board.drop(leader)
-                leader = self._leader = None
-                self._on_loss()
-            if leader is None and (sock := self._address.connect(0)) is not None:
+                self._leader = None
+                if leader.refused:
+                    raise PeerError(f"what listens at {self._address} {leader.gone}")
+                if leader.trusted:
+                    lost = f"trainer rank 0 {leader.gone}, and "
+                    self._on_loss()
+                leader = None
+            elif leader is None and (sock := self._address.connect(0)) is not None:
                 leader = self._leader = board.add(sock, "trainer rank 0")
                 leader.send(self._hello)
                 announce(leader)
-            if time.monotonic() - max(started, leader.heard if leader else started) > board.timeout:
+            if (
+                time.monotonic() - max(started, leader.heard if leader and leader.heard > leader.made else 0)
+                > board.timeout
+            ):
                 cause = f"{lost}no Sender appeared"
-                if leader is not None:
+                if leader is not None and not leader.trusted:
+                    cause = "no Sender there has called send(), or its host can't be reached"
+                elif leader is not None:
                     cause = "trainer rank 0 didn't call send(), or this rank's replica wasn't complete"
                 raise PeerError(
-                    f"{self._name} waited {board.timeout:g} s at {self._address}: {cause}; "
+                    f"{self.name} waited {board.timeout:g} s at {self._address}: {cause}; "
                     "check the address and the trainer's log, or raise the timeout"
                 )
             return None

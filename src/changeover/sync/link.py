@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-import shutil
-import tempfile
+import os
 import threading
 import weakref
 from collections import Counter
@@ -16,10 +15,12 @@ from changeover.errors import ChangeoverError, describe
 from changeover.sync.driven import Engine
 from changeover.sync.handover import Residents
 from changeover.sync.report import Report
+from changeover.sync.reservation import reserve
 from changeover.sync.rollout import Rollout
 from changeover.sync.sender import Sender
 from changeover.sync.timeline import Timeline
 from changeover.sync.trainers import MEETING_SECONDS, Note, Trainers
+from changeover.transport.address import is_tcp
 
 _INTERRUPTED_SECONDS = 5
 _log = logging.getLogger("changeover")
@@ -35,9 +36,11 @@ class Link:
         optimizer: Any,
         offload: Any,
         timeout: float,
+        address: str | None = None,
+        token: str | None = None,
         **options: Any,
     ) -> None:
-        self._timeout = timeout
+        self._timeout, self._wish = timeout, (address, token)
         self._engine: Engine | None = None
         self._sender: Sender | None = None
         self._residents: Residents | None = None
@@ -64,24 +67,31 @@ class Link:
     ) -> None:
         hands_over = optimizer is not None or offload is not None
 
-        def make_directory() -> Note:
+        def make_address() -> Note:
             seconds("timeout", self._timeout)
             if self._trainers.rank != 0:
                 return Note(hands_over=hands_over)
-            directory = tempfile.mkdtemp(prefix="changeover-")
-            self._made.callback(weakref.finalize(self, shutil.rmtree, directory, ignore_errors=True))
-            return Note(address=directory, hands_over=hands_over)
+            address, token, release = reserve(*self._wish)
+            self._made.callback(weakref.finalize(self, release))
+            return Note(address=address, token=token, hands_over=hands_over)
 
         def attach() -> Note | None:
+            if not is_tcp(address) and not os.path.isdir(address):
+                raise ChangeoverError(
+                    f"This rank can't see rank 0's directory {address}. If the job has several hosts, give "
+                    'connect address="tcp://HOST:0", with the IP address of rank 0\'s host.'
+                )
             if (engine := find_engine()) is None:
                 return None
-            ranks = engine._attach(address, f"engine-{self._trainers.rank}", self._timeout)
+            ranks = engine._attach(address, f"engine-{self._trainers.rank}", self._timeout, token)
             self._engine = engine
             self._made.callback(_detach, engine)
             return Note(receivers=ranks, gpus=engine._gpus() if hands_over else [])
 
         def make_sender() -> None:
-            self._sender = Sender(model, address, receivers=receivers, timeout=self._timeout, **options)
+            self._sender = Sender(
+                model, address, receivers=receivers, timeout=self._timeout, token=token, **options
+            )
             self._made.callback(self._sender.close)
             if hands_over:
                 self._residents = Residents(model, optimizer, offload, self._timeout)
@@ -89,10 +99,10 @@ class Link:
                 if self._engine is not None:
                     self._engine._share(Counter(gpu for note in engines for gpu in note.gpus))
 
-        notes = self._trainers.together(make_directory, MEETING_SECONDS)
+        notes = self._trainers.together(make_address, MEETING_SECONDS)
         if len({note.hands_over for note in notes}) > 1:
             raise ChangeoverError("Only some trainer ranks gave optimizer= or offload=. Give them on all.")
-        address = notes[0].address
+        address, token = notes[0].address, notes[0].token
         engines = self._trainers.together(attach, MEETING_SECONDS)
         receivers = sum(note.receivers for note in engines)
         if not receivers:

@@ -15,7 +15,7 @@ from changeover.sync.follower import Follower
 from changeover.sync.party import Party, process_group
 from changeover.sync.report import Report
 from changeover.sync.timeline import Timeline
-from changeover.transport.endpoint import Address
+from changeover.transport.address import address_of
 from changeover.transport.messages import (
     MAX_RANKS,
     PROTOCOL,
@@ -26,7 +26,6 @@ from changeover.transport.messages import (
     Offers,
     Ready,
 )
-from changeover.transport.switchboard import Switchboard
 
 
 class Receiver(Party):
@@ -41,6 +40,7 @@ class Receiver(Party):
         frozen: glob patterns of the module's parameters and buffers that need no source.
         replica: a name shared by the ranks that commit or fail together. Those with none form one engine.
         replica_size: how many ranks the replica has, so that it never joins a sync with fewer.
+        token: the Sender's, for a TCP address. The default is in CHANGEOVER_TOKEN.
     """
 
     def __init__(
@@ -52,6 +52,8 @@ class Receiver(Party):
         frozen: str | Iterable[str] = (),
         replica: str | int | None = None,
         replica_size: int | None = None,
+        *,
+        token: str | None = None,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise ChangeoverError(
@@ -66,14 +68,14 @@ class Receiver(Party):
             raise ChangeoverError(f"replica is {replica!r:.80}; give a name of at most 256 characters")
         if replica_size is not None:
             replica_size = whole_number("replica_size", replica_size, 1, MAX_RANKS)
-        board, place = Switchboard(seconds("timeout", timeout)), Address(address)
+        place = address_of(address, seconds("timeout", timeout), token)
         rank = group[0] if (group := process_group()) else None
         hello = Hello(PROTOCOL, "engine", rank, replica_size, None if replica is None else str(replica))
 
-        self._own = EngineRank(module, load, patterns("frozen", frozen), place, board)
-        self._follower = Follower(board, place, hello, hello.name(os.getpid()), self._own.forget_plan)
+        self._own = EngineRank(module, load, patterns("frozen", frozen), place)
+        self._follower = Follower(place, hello, self._own.forget_plan)
         self._version: int | None = None
-        super().__init__(hello.name(os.getpid()), board, board.close, self._own.close)
+        super().__init__(self._follower.name, place.board, place.close, self._own.close)
 
     @property
     def version(self) -> int | None:

@@ -27,7 +27,7 @@ class Report:
     bytes: int
     """Written by copies, counted in the engine's dtypes."""
     routes: dict[str, int]
-    """Those bytes by route: "direct", "staged", and the fallbacks "relay" and "host"."""
+    """Those bytes by route: "direct", "staged", "network", and the fallbacks "relay" and "host"."""
     fallback: int
     """Tensors that went through the engine's own code, in extra memory: those that could not be traced, and
     those that vLLM keeps in a format with no room for the checkpoint's."""

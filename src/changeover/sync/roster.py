@@ -4,10 +4,13 @@ import time
 from dataclasses import dataclass, field
 
 from changeover.errors import some
-from changeover.transport import endpoint
+from changeover.transport import sockets
 from changeover.transport.messages import PROTOCOL, Failed, Ready
 from changeover.transport.peer import Peer
 from changeover.transport.switchboard import PeerError, Switchboard
+
+_HANDSHAKE_SECONDS = 0.5
+"""How long a meeting waits for a newcomer over TCP, who was in time but has yet to show the token."""
 
 
 @dataclass(eq=False)
@@ -16,6 +19,8 @@ class Replica:
 
     name: str | None
     size: int | None = None
+    declared: int | None = None
+    """Its `replica_size`. Without one, `size` is what it had in its last sync."""
     ranks: list[Peer] = field(default_factory=list)
     member: bool = False
     """It has been in a sync, so the next one waits for it."""
@@ -45,6 +50,10 @@ def _ready(peer: Peer) -> Ready | None:
     return message if isinstance(message, Ready) else None
 
 
+def _arriving(peer: Peer) -> bool:
+    return not peer.gone and not peer.inbox
+
+
 def _admit(peer: Peer) -> None:
     peer.turn = peer.inbox.pop()[0]
 
@@ -63,6 +72,7 @@ class Roster:
         board, deadline = self._board, time.monotonic() + self._board.timeout
         seen: set[Peer] = set()
         board.pump(0)
+        newcomers = board.strangers()
 
         def over() -> bool | None:
             nonlocal deadline
@@ -76,7 +86,9 @@ class Roster:
             enough = sum(len(replica.ranks) for replica in present) >= self._receivers
             dead = any(peer.gone for peer in self._trainers.values())
             if not dead and everyone and enough and not self._absent_trainers():
-                return True
+                now = time.monotonic()
+                arriving = any(now - peer.made < _HANDSHAKE_SECONDS for peer in newcomers if _arriving(peer))
+                return None if arriving else True
             return True if time.monotonic() > deadline or (dead and everyone and enough) else None
 
         board.wait(over)
@@ -109,19 +121,28 @@ class Roster:
 
     def _update(self) -> None:
         for peer in list(self._board.peers):
-            if peer.hello is not None and peer.hello.role == "data":
+            if peer.hello is not None and peer.hello.role in ("data", "tap"):
                 continue
             if peer.gone:
                 self._remove(peer)
             elif peer.hello is not None and peer not in self._known and _ready(peer):
                 self._add(peer)
+        for replica in list(self._replicas.values()):
+            # With as many ranks waiting as it says it has, the others are stuck ones that have been replaced.
+            idle = [peer for peer in replica.ranks if not _ready(peer)]
+            if replica.declared and len(replica.ranks) - len(idle) >= replica.declared:
+                for peer in idle:
+                    self._remove(peer)
 
     def _add(self, peer: Peer) -> None:
-        hello, pid = peer.hello, endpoint.credentials(peer.sock)[0]
+        hello = peer.hello
         assert hello is not None
         if not peer.compatible:
             reason = f"the trainer speaks protocol {PROTOCOL} and this rank {hello.protocol}"
             return self._refuse([peer], f"{reason}; install the same release of changeover on both sides")
+        for old in [old for old in self._known if old.hello and old.hello.party == hello.party]:
+            old.lapsed = True
+            self._remove(old)
         if hello.role == "trainer":
             other = self._trainers.get(hello.rank or 0)
             if (
@@ -135,15 +156,17 @@ class Roster:
             self._trainers[hello.rank or 0] = peer
         else:
             replica = self._replicas.setdefault(hello.replica, Replica(hello.replica))
-            replica.size = hello.size or replica.size
+            replica.size, replica.declared = hello.size or replica.size, hello.size
             replica.ranks.append(peer)
-        peer.name = hello.name(pid)
+        peer.name = hello.name(sockets.far_ip(peer.sock))
         self._known.add(peer)
         return None
 
     def _remove(self, peer: Peer) -> None:
         self._board.drop(peer)
         self._known.discard(peer)
+        if peer.lapsed:  # only the network failed, so a trainer rank will be back
+            self._trainers = {rank: other for rank, other in self._trainers.items() if other is not peer}
         for replica in list(self._replicas.values()):
             if peer in replica.ranks:
                 replica.ranks.remove(peer)

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, Literal
 
 from changeover.arguments import patterns, seconds, whole_number
@@ -16,9 +15,8 @@ from changeover.sync.roster import Roster
 from changeover.sync.source import Model, opener
 from changeover.sync.timeline import Timeline
 from changeover.sync.trainer import Settings, TrainerRank
-from changeover.transport.endpoint import Address
+from changeover.transport.address import address_of
 from changeover.transport.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
-from changeover.transport.switchboard import Switchboard
 
 
 class Sender(Party):
@@ -28,15 +26,17 @@ class Sender(Party):
         model: an nn.Module (plain, DDP, FSDP2, tensor-parallel, compiled), a Megatron model or its chunks,
             a mapping of checkpoint names to Tensors or DTensors, or the path of a safetensors file or folder.
             It is read anew at each send.
-        address: a directory that both sides can reach. It is created if it is missing.
+        address: on one host, a directory, which is created if it is missing. Else `tcp://HOST:PORT`, where
+            rank 0 listens.
         receivers: how many engine processes the first send waits for.
         timeout: the longest time, in seconds, for which another rank may make no progress.
         verify: compare checksums of the sources with what is read back from the engine.
         ignore: glob patterns of checkpoint names that aren't sent.
-        route: "direct" or "staged", in place of the automatic choice.
+        route: "direct", "staged" or "network", in place of the automatic choice.
         staging_bytes: the most that this rank keeps in staging rings.
         hf_config: which Hugging Face model a Megatron model is, if Megatron-Bridge didn't build it: a folder,
             a hub name, a config or an AutoBridge.
+        token: the secret that a TCP address needs. The default is in CHANGEOVER_TOKEN.
     """
 
     def __init__(
@@ -48,13 +48,14 @@ class Sender(Party):
         verify: bool = True,
         ignore: str | Iterable[str] = (),
         *,
-        route: Literal["direct", "staged"] | None = None,
+        route: Literal["direct", "staged", "network"] | None = None,
         staging_bytes: int | None = None,
         hf_config: Any = None,
+        token: str | None = None,
     ) -> None:
-        if route not in (None, "direct", "staged"):
+        if route not in (None, "direct", "staged", "network"):
             raise ChangeoverError(
-                f'route is {route!r}; this release has "direct" and "staged", within one host'
+                f'route is {route!r}; give "direct", "staged" or "network", or leave it out'
             )
         if staging_bytes is not None:
             staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
@@ -62,20 +63,15 @@ class Sender(Party):
         rank, ranks = process_group() or (0, 1)
         from_files = isinstance(model, str | os.PathLike)
         settings = Settings(rank, ranks, patterns("ignore", ignore), route, staging_bytes, from_files)
-        holder, place, name = (
-            opener(model, hf_config, settings.ignore),
-            Address(address),
-            f"trainer rank {rank}",
-        )
-
-        board = Switchboard(timeout, place.listen(rank))
-        self._own = TrainerRank(holder, settings, board)
+        holder, place = opener(model, hf_config, settings.ignore), address_of(address, timeout, token)
+        place.listen(rank)
+        self._own, board = TrainerRank(holder, settings, place), place.board
         self._role: Leader | Follower
         if rank == 0:
             self._role = Leader(self._own, board, Roster(board, ranks, receivers, str(place)), bool(verify))
         else:
-            self._role = Follower(board, place, Hello(PROTOCOL, "trainer", rank, ranks), name, lambda: None)
-        super().__init__(name, board, partial(place.remove, rank), board.close, self._own.close)
+            self._role = Follower(place, Hello(PROTOCOL, "trainer", rank, ranks), lambda: None)
+        super().__init__(f"trainer rank {rank}", board, place.close, self._own.close)
 
     def send(self, version: int | None = None) -> Report:
         """Sync, and return when every receiver has committed. Collective over the process group, if any.

@@ -1,8 +1,7 @@
 """What every trainer rank does when the leader asks. Rank 0 asks itself, too."""
 
-import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -10,32 +9,35 @@ import numpy as np
 import torch
 
 from changeover.errors import ChangeoverError
-from changeover.kernels.program import check_bounds
 from changeover.memory.chunk import Chunk, chunks_at
 from changeover.memory.devices import Devices
-from changeover.plan.copies import refuse_dequantising
-from changeover.plan.routes import HOST
+from changeover.plan.copies import Copy, refuse_dequantising
+from changeover.plan.routes import HOST, Lane
 from changeover.sync import residence
 from changeover.sync.source import Holder, Source, bring_up_to_date
 from changeover.sync.timeline import Timeline
+from changeover.transport.address import Address
 from changeover.transport.exports import Exports, Ring, make_probe, process_name
 from changeover.transport.messages import (
     Begin,
+    Bundles,
     Checked,
     Describe,
     Go,
+    Keys,
     Message,
     Offer,
     Planned,
+    Pool,
     Probe,
-    Pull,
     Schedule,
     Sent,
+    Stranded,
 )
-from changeover.transport.peer import Peer
-from changeover.transport.relay import Relay
+from changeover.transport.pulls import Pulls
+from changeover.transport.station import Station
 from changeover.transport.supply import Supply
-from changeover.transport.switchboard import Switchboard
+from changeover.transport.switchboard import Severed
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Settings:
 
 
 class TrainerRank:
-    def __init__(self, holder: Callable[[], Holder], settings: Settings, board: Switchboard) -> None:
-        self._holder, self._settings, self._board = holder, settings, board
+    def __init__(self, holder: Callable[[], Holder], settings: Settings, address: Address) -> None:
+        self._holder, self._settings, self._address, self._board = holder, settings, address, address.board
         self._source: Source | None = None
         self._addresses = np.zeros(0, dtype=np.int64)
         self._devices = Devices(())
@@ -59,9 +61,9 @@ class TrainerRank:
         """Tensors that moved while an engine had them mapped. Mapping them anew each step costs more than
         staging, and the old mapping would keep their memory from being freed."""
         self._probes: dict[torch.device, tuple[Ring, Probe]] = {}
-        self._links: dict[int, Peer] = {}
+        self._pulls = Pulls(self._board)
         self._supply: Supply | None = None
-        self._relay: Relay | None = None
+        self._station: Station | None = None
         self._asleep: dict[int, Chunk] = {}
         self._readable = self._addresses
         """The addresses, but for the buffers that sleep: those are read from the host, and staged."""
@@ -75,25 +77,34 @@ class TrainerRank:
         if isinstance(request, Begin):
             return self._check()
         with self._devices.current():
-            match request:
-                case Describe():
-                    return self._offer(request)
-                case Schedule():
-                    return self._prepare(request)
-                case Go() if self._supply is not None:
-                    return Sent(self._supply.run(request.readers))
+            try:
+                return self._work(request)
+            except Severed as error:
+                self.abandon(str(error))
+                return Stranded(f"trainer rank {self._settings.rank}: {error}")
+
+    def _work(self, request: Message) -> Message:
+        match request:
+            case Describe():
+                return self._offer(request)
+            case Pool():
+                self._wanted(request)
+                return Bundles(self._pulls.pool(request.pools), self._pulls.lost)
+            case Schedule():
+                return self._prepare(request)
+            case Keys():
+                return self._station.join(request) if self._station else Keys({}, joined=True)
+            case Go() if self._supply is not None:
+                return Sent(self._supply.run(request.readers))
         raise ChangeoverError(f"the leader sent {type(request).__name__} out of turn; sync again")
 
     def abandon(self, reason: str) -> None:
-        """After a failure, transfers between trainer ranks may be half done."""
-        if self._relay is not None:
-            self._relay.close(failed=True)
-            self._relay = None
+        """After a failure, transfers may be half done."""
+        if self._station is not None:
+            self._station.sever()
 
     def close(self) -> None:
         self._forget_plan()
-        if self._relay is not None:
-            self._relay.close(failed=False)
         while self._probes:
             self._probes.popitem()[1][0].close()
         self._source, self._exports = None, Exports()
@@ -119,7 +130,10 @@ class TrainerRank:
             if addresses is not self._addresses:
                 moved = set(np.flatnonzero(addresses != self._addresses).tolist())
                 stale |= self._exports.places.keys() & moved
-                if self._settings.route != "staged":  # what was staged can be shared, now that it's adopted
+                if self._settings.route in (
+                    None,
+                    "direct",
+                ):  # what was staged can be shared, now that it's adopted
                     stale |= moved & chunks_at(addresses, lambda c: c.awake and c.shareable).keys()
             if stale:
                 self._movers |= source.names_on(stale)
@@ -130,7 +144,7 @@ class TrainerRank:
         trained.wait(board.tick)
         if self._devices.gpus:
             board.hurry()
-        return Checked(changed)
+        return Checked(changed or (self._station is not None and self._station.severed))
 
     def _locate(self, addresses: np.ndarray) -> None:
         assert self._source is not None
@@ -165,7 +179,7 @@ class TrainerRank:
         self._forget_plan()
         self._exports = Exports()
         inventory, insist = source.inventory, settings.route == "direct"
-        candidates = set() if settings.route == "staged" else set(source.buffers)
+        candidates = set(source.buffers) if settings.route in (None, "direct") else set()
         if not insist:
             movers = {e.local.view.buffer for e in inventory.entries if e.name in self._movers}
             candidates -= movers - chunks_at(self._addresses, bool).keys()  # in an arena they stay put
@@ -176,7 +190,6 @@ class TrainerRank:
         for device in self._devices.gpus:
             if device not in self._probes:
                 self._probes[device] = make_probe(device)
-        gpus = [name for name in self._devices.named if name != HOST]
         return Offer(
             layout=source.layout,
             devices=[self._devices.names.get(buffer.device, HOST) for buffer in inventory.buffers],
@@ -184,29 +197,27 @@ class TrainerRank:
             probes={self._devices.names[device]: self._probes[device][1] for device in self._devices.gpus},
             samples=source.samples(self._asleep.keys()) if request.with_samples else {},
             process=process_name(),
-            relay=gpus[0] if len(gpus) == 1 and settings.ranks > 1 else None,
+            contact=self._address.publish(),
+            gpu=self._gpu(),
             route=settings.route,
             staging_bytes=settings.staging_bytes,
         )
 
+    def _gpu(self) -> str | None:
+        gpus = [name for name in self._devices.named if name != HOST]
+        return gpus[0] if len(gpus) == 1 else None
+
+    def _wanted(self, request: Pool | Schedule) -> Mapping[Lane, list[Copy]]:
+        assert self._source is not None
+        sent, buffers = self._source.buffers, self._source.inventory.buffers
+        return self._pulls.hear(request, [b.nbytes if n in sent else 0 for n, b in enumerate(buffers)])
+
     def _prepare(self, schedule: Schedule) -> Planned:
-        source, rank, board = self._source, self._settings.rank, self._board
+        source, board, pulls = self._source, self._board, self._pulls
         assert source is not None
-        lanes = [lane for lane in schedule.lanes if rank in (lane.rank, lane.via)]
-        self._links = self._find_links(schedule, {lane.reader for lane in lanes})
-        # A reader that has failed by now tells the leader itself. The others go on without it.
-        pulls, _ = board.gather(self._links.values(), Pull)
-        copies = {
-            lane: pulls[link].copies[lane.number]
-            for lane in lanes
-            if lane.rank == rank and (link := self._links[lane.reader]) in pulls
-        }
-        sizes = [
-            b.nbytes if number in source.buffers else 0 for number, b in enumerate(source.inventory.buffers)
-        ]
+        copies = self._wanted(schedule)
         direct: dict[int, set[int]] = defaultdict(set)
         for lane, found in copies.items():
-            check_bounds(found, "source", sizes)
             if self._settings.from_files:
                 refuse_dequantising(found)
             if lane.route == "direct":
@@ -218,49 +229,22 @@ class TrainerRank:
             raise ChangeoverError("the model changed during send(); don't train while a sync is running")
         self._locate(addresses)
 
-        if schedule.relays and (self._relay is None or self._relay.ranks != schedule.relays):
-            if self._relay is not None:
-                self._relay.close(failed=False)
-            own = (device for name, device in self._devices.named.items() if name != HOST)
-            self._relay = Relay(schedule.relays, next(own) if rank in schedule.relays else None, board)
+        lost = dict(pulls.lost)
+        if schedule.groups:
+            self._station = Station(schedule, board, self._devices, self._gpu())
+            lost |= self._station.prepare(pulls.packed)
         with ExitStack() as unless_done:
-            supply = Supply(rank, board, self._devices, self._links, self._relay)
+            supply = Supply(board, self._devices, pulls.links, self._station)
             unless_done.callback(supply.close)
-            supply.prepare(lanes, copies, schedule.verify)
+            supply.prepare(copies, schedule.verify)
             supply.bind(self._readable)
             self._supply = supply
             unless_done.pop_all()
-        for reader in self._links:
-            supply.attach(reader, self._exports, direct[reader])
-        return Planned()
-
-    def _find_links(self, schedule: Schedule, readers: set[int]) -> dict[int, Peer]:
-        """The readers connected before they answered the leader, so their links are waiting for us."""
-        deadline = time.monotonic() + self._board.timeout
-
-        def found() -> dict[int, Peer] | None:
-            greetings = [(peer.hello, peer) for peer in self._board.peers if peer.hello]
-            links = {
-                h.rank or 0: peer for h, peer in greetings if h.role == "data" and h.plan == schedule.plan
-            }
-            if readers <= links.keys():
-                return {reader: links[reader] for reader in sorted(readers)}
-            if time.monotonic() > deadline:
-                absent = schedule.readers[min(readers - links.keys())]
-                raise ChangeoverError(f"{absent} never connected; give every rank the same address")
-            return None
-
-        links = self._board.wait(found)
-        for reader, link in links.items():
-            link.name = schedule.readers[reader]
-        for peer in list(self._board.peers):
-            if peer.hello.role == "data" and peer not in links.values() if peer.hello else peer.gone:
-                self._board.drop(peer)
-        return links
+        supply.attach(self._exports, direct, pulls.bundles)
+        return Planned(lost)
 
     def _forget_plan(self) -> None:
-        if self._supply is not None:
-            self._supply.close()
-        for link in self._links.values():
-            self._board.drop(link)
-        self._supply, self._links = None, {}
+        for part in (self._station, self._supply, self._pulls):
+            if part is not None:
+                part.close()
+        self._station, self._supply, self._pulls = None, None, Pulls(self._board)

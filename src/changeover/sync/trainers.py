@@ -21,6 +21,7 @@ class Note(msgspec.Struct):
     """What one trainer rank tells the others after a step."""
 
     address: str = ""
+    token: str | None = None
     receivers: int = 0
     gpus: list[str] = []
     hands_over: bool = False

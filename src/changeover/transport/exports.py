@@ -62,6 +62,13 @@ class Ring:
                     handle = b"none"
             self.segment = Segment(nbytes, handle, self.address)
 
+    def part(self, start: int, nbytes: int) -> torch.Tensor:
+        """On the host, the tensor keeps the memory alive."""
+        if self._block is None:
+            return bytes_at(self.address + start, nbytes, self._user)
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._block.storage)
+        return whole[start : start + nbytes]
+
     def close(self) -> None:
         if self._user.type == "cuda" and self._block is not None:
             cuda.unpin(self._user, self._block.storage.data_ptr())

@@ -1,21 +1,22 @@
 """An engine rank's part in one plan: it maps what it reads, runs its copies and checks the result."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from changeover.errors import ChangeoverError, some
 from changeover.kernels.program import Checksummer, Program, check_bounds, checksummer, copier
 from changeover.layout.records import View
-from changeover.memory.devices import Devices, Mark
+from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
-from changeover.plan.routes import HOST, SLOTS, Lane
+from changeover.plan.routes import HOST, Lane
 from changeover.plan.stream import unpacking
 from changeover.transport.imports import Imports, Window, close_all
-from changeover.transport.messages import Attach, Drained, Filled, Lend, Sums
+from changeover.transport.messages import Attach, Lend, Sums
 from changeover.transport.peer import Peer
-from changeover.transport.switchboard import PeerError, Switchboard
+from changeover.transport.rings import Batches, Drain, Outlet
+from changeover.transport.switchboard import PeerError, Switchboard, Task
 
 
 class Intake:
@@ -31,7 +32,9 @@ class Intake:
         self._sizes: list[int] = []
         self._sources = np.zeros(0, dtype=np.int64)
         self._direct: list[Program] = []
-        self._staged: dict[int, tuple[Lane, Program]] = {}
+        self._staged: list[Outlet] = []
+        self.bundles: dict[int, dict[int, dict[int, list[Copy]]]] = {}
+        """By trainer rank, as in Attach."""
         self._summers: list[tuple[Checksummer, list[Lane]]] = []
 
     def prepare(self, copies: Mapping[Lane, list[Copy]], processes: Sequence[str], verify: bool) -> None:
@@ -40,6 +43,7 @@ class Intake:
         direct: dict[str, list[Copy]] = defaultdict(list)
         for rank, link in self._links.items():
             attach = self._board.expect(link, Attach)
+            self.bundles[rank] = attach.bundles
             descriptors = list(link.descriptors)
             link.descriptors.clear()
             try:
@@ -54,12 +58,10 @@ class Intake:
             self._summers.append((checksummer(self._devices.named[name], written, read_back=True), lanes))
 
     def bind(self, targets: np.ndarray) -> None:
-        for program in (
-            *self._direct,
-            *(p for _, p in self._staged.values()),
-            *(p for p, _ in self._summers),
-        ):
+        for program in (*self._direct, *(p for p, _ in self._summers)):
             program.bind(self._sources, targets)
+        for outlet in self._staged:
+            outlet.programs[0].bind(self._sources, targets)
 
     def borrow(self) -> None:
         """Map the chunks that the trainer lends for this step."""
@@ -84,54 +86,33 @@ class Intake:
                 for window in windows:
                     window.shut()
 
-    def run(self) -> None:
-        """One step's copies, and their verification. On a GPU, unverified copies may still be in flight."""
+    def run(self, feeds: Sequence[Task]) -> None:
+        """One step's copies, and their verification. On a GPU, unverified copies may still be in flight.
+
+        `feeds` are the tasks that receive and unpack this rank's.
+        """
         board = self._board
         # Two processes take turns on a GPU, and each turn costs time. So where the trainer is taking its
         # checksums on ours, let it finish first. Where there are rings, its checksums come last.
-        early = self._neighbours if self._summers and not self._staged else ()
+        early = self._neighbours if self._summers and not self._staged and not feeds else ()
         sums = {rank: board.expect(self._links[rank], Sums).sums for rank in early}
+        for task in feeds:  # the network can work meanwhile
+            while task.advance():
+                pass
         for program in self._direct:
             program.run(0, board.tick)
-        self._drain_rings()
+        vital = board.vital
+        # Only its data link tells us if a trainer rank on another host has been cut off from this one.
+        board.vital = vital + [self._links[rank] for rank in {x.rank for x in self._copies if x.fed}]
+        try:
+            board.drive([*feeds, Drain(board, self._devices, self._staged, PeerError)])
+        finally:
+            board.vital = vital
         if self._summers:
             self._verify(sums)
 
     def close(self) -> None:
         self._imports.close()
-
-    def _drain_rings(self) -> None:
-        """Unpack each slot as soon as it is full, and give it back as soon as that has run."""
-        board, taken = self._board, dict.fromkeys(self._staged, 0)
-        in_flight: deque[tuple[int, Filled, Mark]] = deque()
-        left: Counter[int] = Counter()
-        for lane, _ in self._staged.values():
-            left[lane.via] += lane.rounds
-        while left.total() or in_flight:
-            if in_flight and in_flight[0][2].passed():
-                rank, filled, _ = in_flight.popleft()
-                self._links[rank].send(Drained(filled.lane, filled.round))
-            elif found := self._next_filled(rank for rank, count in left.items() if count):
-                rank, filled = found
-                lane, program = self._staged[filled.lane]
-                if (rank, filled.round) != (lane.via, taken[lane.number]):
-                    raise ChangeoverError(f"trainer rank {rank} filled a slot out of order; sync again")
-                program.run(filled.round, board.tick)
-                taken[lane.number] += 1
-                left[rank] -= 1
-                if filled.round + SLOTS < lane.rounds:  # else nobody is waiting for the slot
-                    in_flight.append((rank, filled, self._devices.mark(board.timeout)))
-            else:
-                board.idle(in_flight[0][2].pause if in_flight else None)
-
-    def _next_filled(self, ranks: Iterable[int]) -> tuple[int, Filled] | None:
-        for rank in ranks:
-            answer = self._board.poll(self._links[rank], Filled)
-            if isinstance(answer, str):
-                raise PeerError(answer)
-            if answer is not None:
-                return rank, answer
-        return None
 
     def _verify(self, theirs: dict[int, dict[int, bytes]]) -> None:
         for summer, _ in self._summers:
@@ -182,15 +163,16 @@ class Intake:
 
         for lane, copies in self._copies.items():
             name = lane.target_device
-            if lane.via == rank and lane.route == "direct":
+            if lane.rank == rank and lane.route == "direct":
                 numbers = {b: source(*attach.buffers[b], name) for b in {c.source.buffer for c in copies}}
                 renumbered = [_reading(copy, numbers[copy.source.buffer]) for copy in copies]
                 check_bounds(renumbered, "source", self._sizes)
                 direct[name] += renumbered
-            elif lane.via == rank:
-                rounds = unpacking(copies, lane, source(attach.rings[lane.number], 0, name))
-                check_bounds([copy for batch in rounds for copy in batch], "source", self._sizes)
-                self._staged[lane.number] = lane, copier(self._devices.named[name], rounds)
+            elif lane.rank == rank and lane.staged:
+                rounds = unpacking(copies, lane.slot, source(attach.rings[lane.number], 0, name))
+                check_bounds([copy for batch in rounds.values() for copy in batch], "source", self._sizes)
+                program = Batches(self._devices, name, rounds)
+                self._staged.append(Outlet(self._links[rank], lane.number, lane.rounds, [program]))
 
 
 def _reading(copy: Copy, buffer: int) -> Copy:

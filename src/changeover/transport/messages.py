@@ -6,14 +6,20 @@ Trainer rank 0 leads. Each other rank has a control link to it, and answers what
     Begin            Checked        are the tensors still the ones planned for?
     Describe         Offer          trainer ranks: what do you hold?              |
     Offers           Needs          engine ranks: learn your layout, and plan     | only when something
-    Schedule         Planned        share, map and compile                        | has changed
+    Pool             Bundles        with feeds: which bytes do readers share?     | has changed
+    Schedule         Planned        share, map and compile                        |
+    Keys             Keys           with feeds, until their groups have formed    |
     Go               Sent, Written  the first write comes after this
     Commit           Committed      engine ranks
     Finish                          trainer ranks
 
 An engine rank also has a data link to each trainer rank that it reads: Pull and Attach once for each plan;
-then at each step Lend, Filled and Drained for each slot of a ring, and Sums. Anyone may say Failed, Pulse or
-Bye at any time.
+then at each step Lend, Filled and Drained for each slot of a ring, and Sums. It has a tap link to each
+gateway that receives for it: Taps once, then Filled and Drained. Anyone may say Failed, Pulse or Bye at any
+time.
+
+When a feed can't go on, the leader says Cut. Ranks that are still at work answer Stranded, and the leader
+plans again for the replicas that are left.
 """
 
 from typing import Annotated, Literal
@@ -22,10 +28,12 @@ import msgspec
 
 from changeover.layout.boxes import Box
 from changeover.layout.records import Layout, Record
+from changeover.plan.bundles import Taker
 from changeover.plan.copies import Copy
+from changeover.plan.feeds import Bundle, Feed, Medium, Scope
 from changeover.plan.routes import Lane
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_RANKS = 1 << 16
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -39,20 +47,24 @@ class Hello(Message, frozen=True):
     """The first message on a link."""
 
     protocol: int
-    role: Literal["trainer", "engine", "data"]
+    role: Literal["trainer", "engine", "data", "tap"]
     rank: Rank | None = None
-    """A trainer's rank; an engine's rank in its own process group; on a data link, the reader's number."""
+    """A trainer's rank; an engine's rank in its own process group; on other links, the reader's number."""
     size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None
     """The number of ranks in the trainer, or in the replica."""
     replica: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     plan: str = ""
+    pid: Size = 0
+    party: str = ""
+    """Unique to its Sender or Receiver, whose older link a new one replaces."""
+    host: str = ""
 
-    def name(self, pid: int) -> str:
+    def name(self, ip: str = "") -> str:
         """What its sender is called in errors."""
         if self.role == "trainer":
             return f"trainer rank {self.rank}"
         rank = "" if self.rank is None else f" {self.rank}"
-        return f"engine rank{rank} (pid {pid})" + (
+        return f"engine rank{rank} (pid {self.pid}{ip and ' at '}{ip})" + (
             "" if self.replica is None else f" of replica {self.replica!r}"
         )
 
@@ -103,6 +115,18 @@ class Probe(Record, frozen=True):
     content: bytes
 
 
+class Contact(Record, frozen=True):
+    """Where a rank listens. With a directory for an address, a trainer rank needs none of this."""
+
+    host: str = ""
+    """The same for all ranks that can share memory."""
+    local: str = ""
+    """The name of an abstract Unix socket."""
+    ip: str = ""
+    """Empty for the host in the address."""
+    port: Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)] = 0
+
+
 class Offer(Message, frozen=True):
     layout: Layout
     devices: list[str]
@@ -112,8 +136,9 @@ class Offer(Message, frozen=True):
     samples: dict[str, int]
     """Hashes by which to tell replicas from shards that look like them."""
     process: str
-    relay: str | None
-    """The GPU from which this rank can exchange bytes with the other trainer ranks."""
+    contact: Contact
+    gpu: str | None
+    """The one from which this rank could use NCCL."""
     route: str | None
     staging_bytes: int | None
 
@@ -123,20 +148,45 @@ class Offers(Message, frozen=True):
     reader: Rank
     offers: msgspec.Raw
     """A list of Offer, encoded once for all readers."""
+    host: Rank
+    """The number of the reader's host."""
 
 
 class Needs(Message, frozen=True):
     lanes: list[Lane]
     taken: dict[str, list[Box]]
+    contact: Contact
+    gpu: str | None
+
+
+class Pool(Message, frozen=True):
+    plan: str
+    lanes: list[Lane]
+    readers: dict[int, str]
+    """What to call each in an error."""
+    pools: list[list[Taker]]
+
+
+class Bundles(Message, frozen=True):
+    bundles: list[Bundle]
+    lost: dict[int, str]
+    """The readers that this rank gave up on, and why."""
 
 
 class Schedule(Message, frozen=True):
     plan: str
     lanes: list[Lane]
     readers: dict[int, str]
-    """What to call each in an error."""
-    relays: list[int]
     verify: bool
+    station: Size
+    feeds: list[Feed]
+    """Those that this rank sends, receives or reads."""
+    groups: dict[Medium, list[int]]
+    """The stations in each group that this rank is in."""
+    gateways: dict[int, Contact]
+    """Of the feeds that it reads."""
+    trainers: Size
+    """How many stations are trainer ranks."""
 
 
 class Pull(Message, frozen=True):
@@ -150,10 +200,39 @@ class Attach(Message, frozen=True):
     """The segment and offset of each buffer that is read directly."""
     rings: dict[int, Size]
     """The segment of each lane's ring."""
+    bundles: dict[int, dict[int, list[Copy]]]
+    """The copies of the lanes that travel in feeds, as they are sent: by bundle, then by lane."""
+
+
+class Taps(Message, frozen=True):
+    segments: list[Segment]
+    rings: dict[int, Size]
+    """The segment of each feed's ring."""
+    process: str
+    probes: dict[str, Probe]
 
 
 class Planned(Message, frozen=True):
-    pass
+    lost: dict[int, str]
+
+
+class Keys(Message, frozen=True):
+    """What torch.distributed has put in a store since the last of these. They stand in for a shared one."""
+
+    keys: dict[str, bytes]
+    joined: bool = False
+
+
+class Cut(Message, frozen=True):
+    reason: str
+
+
+class Stranded(Message, frozen=True):
+    """This rank is well, but can't go on with this plan."""
+
+    reason: str
+    scope: Scope | None = None
+    """If the cause is a ring that it can't map: whose it still might."""
 
 
 class Go(Message, frozen=True):
@@ -165,12 +244,13 @@ class Lend(Message, frozen=True):
 
 
 class Filled(Message, frozen=True):
-    lane: int
+    stream: int
+    """The number of a lane, or on a tap link, of a feed."""
     round: int
 
 
 class Drained(Message, frozen=True):
-    lane: int
+    stream: int
     round: int
 
 
@@ -181,7 +261,6 @@ class Sums(Message, frozen=True):
 
 class Sent(Message, frozen=True):
     lost: dict[int, str]
-    """The readers that this rank gave up on, and why."""
 
 
 class Written(Message, frozen=True):
@@ -207,7 +286,7 @@ class Finish(Message, frozen=True):
 _decoder = msgspec.msgpack.Decoder(
     Hello | Pulse | Bye | Failed | Ready | Begin | Checked | Describe | Offer | Offers | Needs | Schedule
     | Pull | Attach | Planned | Go | Lend | Filled | Drained | Sums | Sent | Written | Commit | Committed
-    | Finish
+    | Finish | Pool | Bundles | Taps | Keys | Cut | Stranded
 )  # fmt: skip
 decode = _decoder.decode
 encode = msgspec.msgpack.encode

@@ -1,6 +1,8 @@
 """One link: framed messages and file descriptors over a socket that never blocks."""
 
 import array
+import contextlib
+import errno
 import os
 import socket
 import struct
@@ -11,6 +13,7 @@ from collections.abc import Sequence
 import msgspec
 
 from changeover.errors import ChangeoverError
+from changeover.transport.handshake import Handshake, Refusal
 from changeover.transport.messages import PROTOCOL, Bye, Hello, Message, Pulse, decode, encode
 
 MAX_MESSAGE_BYTES = 1 << 30
@@ -26,23 +29,40 @@ class Peer:
     """Each message carries a *turn*: the number of the send() or receive() that it belongs to, counted by
     the side that connected. So what is left over from a failed sync can't be taken for part of the next."""
 
-    def __init__(self, sock: socket.socket, name: str, *, accepted: bool = False) -> None:
-        self.sock, self.name = sock, name
+    def __init__(self, sock: socket.socket, name: str, token: bytes, *, accepted: bool = False) -> None:
+        self.sock, self.name, self.accepted = sock, name, accepted
         self.hello: Hello | None = None
         self.turn = 0
         self.inbox: deque[tuple[int, Message]] = deque()
         self.descriptors: deque[int] = deque()
-        self.heard = time.monotonic()
+        self.made = self.heard = time.monotonic()
         self.gone: str | None = None
         """Why the link has ended."""
-        self.said_bye = False
+        self.said_bye = self.refused = self.lapsed = False
+        """It ended with a goodbye, with a wrong token, or because the network was down."""
         self._awaits_hello = accepted
         self._received = bytearray()
         self._outbox: deque[tuple[memoryview, Sequence[int]]] = deque()
+        self._handshake = Handshake(token, accepted=accepted) if self.over_tcp else None
+        if self._handshake is not None:
+            self._say_first(self._handshake.opening)
+
+    @property
+    def over_tcp(self) -> bool:
+        return self.sock.family != socket.AF_UNIX
+
+    @property
+    def trusted(self) -> bool:
+        """On TCP: it has shown that it has the token."""
+        return self._handshake is None
 
     @property
     def backlog(self) -> bool:
-        return bool(self._outbox)
+        return bool(self._outbox) and self._may_speak
+
+    @property
+    def _may_speak(self) -> bool:
+        return self._handshake is None or self._handshake.answered
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         """Queue a message. The descriptors must stay open until it has been answered."""
@@ -62,7 +82,7 @@ class Peer:
         self.flush()
 
     def flush(self) -> None:
-        while self._outbox:
+        while self.backlog:
             data, descriptors = self._outbox[0]
             rights = (
                 [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
@@ -86,8 +106,11 @@ class Peer:
                 data, ancillary, flags, _ = self.sock.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, _CLOEXEC)
             except BlockingIOError:
                 return
-            except OSError:
+            except OSError as error:
                 data, ancillary, flags = b"", [], 0
+                if error.errno not in (errno.ECONNRESET, errno.EPIPE):
+                    self.gone, self.lapsed = f"can't be reached ({error.strerror})", True
+                    return
             for _, _, raw in ancillary:
                 self.descriptors.extend(array.array("i", raw))
             if flags & _TRUNCATED:
@@ -99,8 +122,28 @@ class Peer:
                 self._received += data
                 self._parse()
 
+    def _say_first(self, words: bytes) -> None:
+        """They are few enough for any socket that has sent nothing else."""
+        if words:
+            with contextlib.suppress(OSError):  # reading will find the end
+                self.sock.send(words, socket.MSG_NOSIGNAL)
+
+    def _shake(self) -> None:
+        while self._handshake is not None and len(self._received) >= (size := self._handshake.awaited):
+            heard, self._received = bytes(self._received[:size]), self._received[size:]
+            try:
+                self._say_first(self._handshake.hear(heard))
+            except Refusal as refusal:
+                self._say_first(refusal.words)
+                self.gone, self.refused = str(refusal), True
+                return
+            if self._handshake.done:
+                self._handshake = None
+            self.flush()
+
     def _parse(self) -> None:
-        while len(self._received) >= _HEADER.size and not self.gone:
+        self._shake()
+        while len(self._received) >= _HEADER.size and self.trusted and not self.gone:
             length, turn = _HEADER.unpack_from(self._received)
             end = _HEADER.size + length
             if length > (_MAX_HELLO_BYTES if self._awaits_hello else MAX_MESSAGE_BYTES):

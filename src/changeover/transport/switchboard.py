@@ -4,24 +4,50 @@ A rank that is working or waiting sends pulses. So silence means a rank that is 
 and `timeout` measures only that, however long the work takes.
 """
 
+import contextlib
 import select
 import socket
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 from changeover.errors import ChangeoverError, describe
-from changeover.transport import endpoint
+from changeover.plan.feeds import Scope
+from changeover.transport import sockets
 from changeover.transport.messages import Bye, Failed, Message, Pulse
 from changeover.transport.peer import Peer
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 _SPIN_SECONDS = 0.1
+_MAX_STRANGERS = 256
+_STRANGER_SECONDS = 10
 
 
 class PeerError(ChangeoverError):
     """Another rank failed. The message already says which."""
+
+
+class Severed(Exception):
+    """The plan's feeds can't go on, though nothing is wrong with this rank. It answers Stranded."""
+
+    def __init__(self, reason: str, scope: Scope | None = None) -> None:
+        super().__init__(reason)
+        self.scope = scope
+
+
+class Task(Protocol):
+    """Work that shares a thread with other work, and so never waits."""
+
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def pause(self) -> float | None:
+        """How soon to try again, if what it waits for won't wake the switchboard."""
+
+    def advance(self) -> bool:
+        """Do what can be done now. False if that was nothing."""
 
 
 def reason_for(error: BaseException, name: str) -> str:
@@ -30,12 +56,15 @@ def reason_for(error: BaseException, name: str) -> str:
 
 
 class Switchboard:
-    def __init__(self, timeout: float, listener: socket.socket | None = None) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float, token: bytes = b"") -> None:
+        self.timeout, self._token = timeout, token
         self.peers: list[Peer] = []
         self.vital: list[Peer] = []
         """If one of these fails, every wait fails."""
-        self._listener = listener
+        self.watch: Callable[[], None] | None = None
+        """Runs in every wait, and may end it by raising."""
+        self._listeners: dict[int, socket.socket] = {}
+        self._bell: tuple[socket.socket, ...] = ()
         self._interval = min(timeout / 4, 0.1)
         self._started = self._next_pulse = self._spin_until = 0.0
 
@@ -49,8 +78,43 @@ class Switchboard:
         self._spin_until = time.monotonic() + _SPIN_SECONDS
 
     def add(self, sock: socket.socket, name: str) -> Peer:
-        self.peers.append(Peer(sock, name))
+        self.peers.append(Peer(sock, name, self._token))
         return self.peers[-1]
+
+    def listen(self, listener: socket.socket) -> None:
+        self._listeners[listener.fileno()] = listener
+
+    def bell(self) -> Callable[[], None]:
+        """A function with which another thread ends the current or the next `pump`."""
+        self._bell = self._bell or tuple(map(sockets.prepared, socket.socketpair()))
+        rope = self._bell[1]
+
+        def ring() -> None:
+            with contextlib.suppress(OSError):  # closed, or rung often enough
+                rope.send(b"!", socket.MSG_NOSIGNAL)
+
+        return ring
+
+    def strangers(self) -> list[Peer]:
+        """Those who have connected over TCP, and have yet to show the token and say who they are."""
+        return [peer for peer in self.peers if peer.accepted and peer.hello is None and peer.over_tcp]
+
+    def callers(self, role: str, plan: str, readers: Collection[int]) -> dict[int, Peer]:
+        """The links that these readers open for a plan, or those that come in time. Others are dropped."""
+        deadline = time.monotonic() + self.timeout
+
+        def found() -> dict[int, Peer] | None:
+            hellos = [(peer.hello, peer) for peer in self.peers if peer.hello]
+            links = {h.rank or 0: peer for h, peer in hellos if (h.role, h.plan) == (role, plan)}
+            links = {reader: links[reader] for reader in sorted(readers) if reader in links}
+            return links if len(links) == len(readers) or time.monotonic() > deadline else None
+
+        links = self.wait(found)
+        kept = set(links.values())
+        for peer in list(self.peers):
+            if peer.accepted and (peer.hello.role == role and peer not in kept if peer.hello else peer.gone):
+                self.drop(peer)
+        return links
 
     def drop(self, peer: Peer) -> None:
         peer.close()
@@ -67,21 +131,37 @@ class Switchboard:
 
     def pump(self, seconds: float) -> None:
         """Move messages both ways, waiting up to `seconds` for something to happen."""
-        poller, peers = select.poll(), {}
+        poller, peers, room = select.poll(), {}, self._room()
         for peer in self.peers:
             if not peer.gone:
                 peers[peer.sock.fileno()] = peer
                 poller.register(peer.sock, select.POLLIN | (select.POLLOUT if peer.backlog else 0))
-        if self._listener is not None:
-            poller.register(self._listener, select.POLLIN)
+        for fd, listener in self._listeners.items():
+            if room or listener.family == socket.AF_UNIX:
+                poller.register(fd, select.POLLIN)
+        if self._bell:
+            poller.register(self._bell[0], select.POLLIN)
         for fd, _ in poller.poll(seconds * 1000):
             if fd in peers:
                 peers[fd].flush()
                 peers[fd].read()
-            elif self._listener is not None:
-                for sock in endpoint.accept(self._listener):
-                    self.peers.append(Peer(sock, f"pid {endpoint.credentials(sock)[0]}", accepted=True))
+            elif fd in self._listeners:
+                for sock in sockets.accept(self._listeners[fd], room):
+                    self.peers.append(Peer(sock, "a new link", self._token, accepted=True))
                     self.peers[-1].read()
+            else:
+                self._bell[0].recv(4096)
+
+    def _room(self) -> int:
+        """For more strangers. Those who can't be let in wait in the kernel's queue, and cost us nothing."""
+        strangers = self.strangers() if self._token else []
+        room, now = _MAX_STRANGERS - len(strangers), time.monotonic()
+        for peer in strangers:
+            if peer.gone or now - peer.made > _STRANGER_SECONDS:
+                peer.read()  # it may be we who weren't listening
+                if peer.hello is None:
+                    self.drop(peer)
+        return max(room, 0)
 
     def trouble(self, peer: Peer, *, awaited: bool = True) -> str | None:
         """Why nothing more can be expected from a peer in this turn."""
@@ -94,11 +174,12 @@ class Switchboard:
             if turn == peer.turn and isinstance(message, Failed):
                 return message.reason
         if peer.gone:
-            return f"{peer.name} {peer.gone}; see its log, restart it and sync again"
+            remedy = "check the network between the hosts" if peer.lapsed else "see its log, restart it"
+            return f"{peer.name} {peer.gone}; {remedy} and sync again"
         if self.silent(peer):
             return (
                 f"{peer.name} has made no progress for {self.timeout:g} s; "
-                "see whether it is stuck, stopped or busy elsewhere, or raise the timeout"
+                "see whether it is stuck, stopped, cut off or busy elsewhere, or raise the timeout"
             )
         return None
 
@@ -114,11 +195,19 @@ class Switchboard:
             self.idle(poll)
         return result
 
+    def drive(self, tasks: Sequence[Task]) -> None:
+        """Until all are done. Each must give up by a deadline."""
+        while tasks := [task for task in tasks if not task.done]:
+            if not sum(task.advance() for task in tasks):
+                self.idle(min((task.pause for task in tasks if task.pause is not None), default=None))
+
     def idle(self, seconds: float | None = None) -> None:
         """One round of any wait. It ends early if a message comes."""
         for peer in self.vital:
             if reason := self.trouble(peer, awaited=False):
                 raise PeerError(reason)
+        if self.watch is not None:
+            self.watch()
         self.tick()
         if seconds is None:
             seconds = 0 if time.monotonic() < self._spin_until else self._interval
@@ -172,6 +261,6 @@ class Switchboard:
             peer = self.peers.pop()
             peer.send(Bye())
             peer.close()
-        if self._listener is not None:
-            self._listener.close()
-            self._listener = None
+        for sock in (*self._listeners.values(), *self._bell):
+            sock.close()
+        self._listeners, self._bell = {}, ()

@@ -82,7 +82,7 @@ def plan(
     with _progress(gpus) as advance:
         manifest = Manifest.of([rank.layout for rank in ranks])
         found = traffic.measure(manifest, described.layout, described.tp, gpus, gpus_per_host, advance)
-    links, total = estimate.links_of(found.matrix, hardware), sum(tensor.nbytes for tensor in shapes.tensors)
+    links, total = estimate.links_of(found, hardware), sum(tensor.nbytes for tensor in shapes.tensors)
     outcome = estimate.Outcome(
         model=model,
         tensors=len(shapes.tensors),

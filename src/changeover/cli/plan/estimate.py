@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from changeover.cli.plan.traffic import Traffic, by_host
+from changeover.cli.plan.traffic import Traffic
 from changeover.cli.plan.trainers import Rank
 from changeover.errors import ChangeoverError
 
@@ -108,11 +108,11 @@ def memory_of(
     )
 
 
-def links_of(matrix: np.ndarray, hardware: Hardware) -> list[Link]:
+def links_of(traffic: Traffic, hardware: Hardware) -> list[Link]:
+    matrix, across = traffic.matrix, traffic.across
     host = np.arange(len(matrix)) // hardware.gpus_per_host
-    inside, across = matrix * (host[:, None] == host), by_host(matrix, hardware.gpus_per_host)
+    inside = matrix * (host[:, None] == host)
     np.fill_diagonal(inside, 0)
-    np.fill_diagonal(across, 0)
     kinds = (
         ("network, out of host", across.sum(1), hardware.network),
         ("network, into host", across.sum(0), hardware.network),
@@ -134,7 +134,7 @@ def times_of(traffic: Traffic, trainers: Sequence[Rank], model_bytes: int, hardw
         traffic.absent / hardware.network, gathered / hardware.nvlink if len(trainers) > 1 else 0
     )
     return Times(
-        sync=links_of(traffic.matrix, hardware)[0].seconds,
+        sync=links_of(traffic, hardware)[0].seconds,
         gather_and_broadcast=collectives + float(model_bytes + traffic.matrix.sum(0).max()) / hardware.copy,
         offload_and_reload=2 * max(rank.weights + rank.optimizer for rank in trainers) / hardware.pcie,
     )

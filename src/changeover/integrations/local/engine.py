@@ -183,11 +183,11 @@ class LocalEngine:
 
     # The members that `changeover.sync.driven.Engine` asks for.
 
-    def _attach(self, address: str, replica: str, timeout: float) -> int:
+    def _attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
         with self._turn:
             if self._address is not None:
                 raise ChangeoverError("The engine already has a link. Close that one first.")
-            self._post(Attach(address, replica, timeout), self._timeout + timeout)
+            self._post(Attach(address, replica, timeout, token), self._timeout + timeout)
             self._collect()
             self._address, self._sync_timeout = address, timeout
             return self._ranks

@@ -50,6 +50,7 @@ class Attach(msgspec.Struct, tag=True):
     address: str
     replica: str
     timeout: float
+    token: str | None
 
 
 class Receive(msgspec.Struct, tag=True):

@@ -113,6 +113,7 @@ class Worker:
             timeout=request.timeout,
             replica=request.replica,
             replica_size=self._seat.size,
+            token=request.token,
         )
 
     def _receive(self) -> None:

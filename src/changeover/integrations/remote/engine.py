@@ -46,8 +46,10 @@ class RemoteEngine:
         self._channel, self._terms = channel, terms
         self._ranks: list[Answer] = []
 
-    def _attach(self, address: str, replica: str, timeout: float) -> int:
-        self._terms = msgspec.structs.replace(self._terms, address=address, replica=replica, timeout=timeout)
+    def _attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
+        self._terms = msgspec.structs.replace(
+            self._terms, address=address, replica=replica, timeout=timeout, token=token
+        )
         self._ranks = self._tell("attach")
         return len(self._ranks)
 

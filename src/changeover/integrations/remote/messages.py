@@ -39,6 +39,8 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     in_flight: InFlight = "drain"
     keep_cache: bool = False
     frozen: tuple[str, ...] = ()
+    token: str | None = None
+    """None leaves it to the engine's own environment."""
 
 
 class Command(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -15,6 +15,7 @@ from changeover.integrations.remote.static import StaticState
 from changeover.layout.inventory import Inventory, matches
 from changeover.sync.guard import Guard
 from changeover.sync.receiver import Receiver
+from changeover.transport.address import is_tcp
 
 log = logging.getLogger("changeover")
 _ERROR_CHARACTERS = 3000
@@ -126,10 +127,11 @@ class Rank:
         if terms == self.terms:
             return
         self.host.check(sleeps=False)
-        if not os.path.isdir(terms.address) or not os.access(terms.address, os.R_OK | os.W_OK | os.X_OK):
+        opens = os.path.isdir(terms.address) and os.access(terms.address, os.R_OK | os.W_OK | os.X_OK)
+        if not opens and not is_tcp(terms.address):
             raise ChangeoverError(
                 f"The engine can't open the trainer's directory {terms.address!r:.200}. Run both on one "
-                "host, as one user, with the same TMPDIR."
+                "host, as one user, with the same TMPDIR; or give the trainer a tcp:// address."
             )
         if lost := [name for name in self._lost if matches(name, terms.frozen)]:
             raise ChangeoverError(
@@ -150,6 +152,7 @@ class Rank:
                 frozen=terms.frozen,
                 replica=terms.replica + host.group,
                 replica_size=host.group_size,
+                token=terms.token,
             )
         return self._receiver
 

@@ -15,11 +15,11 @@ class Replicas:
     def __init__(self, engines: Sequence[Engine]) -> None:
         self._engines = list(engines)
 
-    def _attach(self, address: str, replica: str, timeout: float) -> int:
+    def _attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
         attached: list[Engine] = []
 
         def attach(engine: Engine) -> int:
-            ranks = engine._attach(address, f"{replica}.{self._engines.index(engine)}", timeout)
+            ranks = engine._attach(address, f"{replica}.{self._engines.index(engine)}", timeout, token)
             attached.append(engine)
             return ranks
 
