@@ -26,6 +26,7 @@ _GREETING, _NEVER_SENT, _FIRST_TAG = 0, 1, 2
 # Torch's watchdog would end this process when a peer dies. With these it starts none, and we watch instead.
 _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 _environment_lock = threading.Lock()
+Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 
 
 class Transfer(NamedTuple):
@@ -39,21 +40,21 @@ class Transfer(NamedTuple):
 class Flight:
     """Transfers that were started together."""
 
-    def __init__(self, started: "Future[Any]", what: str, seconds: float) -> None:
-        self._started, self._what, self._seconds, self._since = started, what, seconds, time.monotonic()
+    def __init__(self, submit: Submit, job: Callable[[], Any], what: str, seconds: float) -> None:
+        """`job` either waits for the transfers, or returns NCCL's handle to them."""
+        self._submit, self.job = submit, submit(job)
+        self._what, self._seconds, self._since = what, seconds, time.monotonic()
 
     def landed(self, since: float = 0) -> bool:
         """Its time runs from `since` if that is later, because it may have been queued behind another."""
-        if self._started.done():
+        if self.job.done():
             try:
-                work = self._started.result()
+                work = self.job.result()
                 if work is None:
                     return True
-                if work.is_completed():
-                    if work.exception() is not None:
-                        raise RuntimeError("NCCL has lost a peer")
-                    return True
-            except (RuntimeError, ValueError, TypeError) as error:
+                if work.is_completed():  # or failed, which only its wait tells
+                    self.job = self._submit(lambda: _wait_for([work]))
+            except RuntimeError as error:
                 raise Severed(f"{self._what} failed ({describe(error):.500})") from error
         if time.monotonic() - max(since, self._since) > self._seconds:
             raise Severed(f"{self._what} made no progress in {self._seconds:g} s")
@@ -86,8 +87,8 @@ class Wire:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="changeover-wire", daemon=True)
         self._thread.start()
-        self._joined = self._submit(self._join)
-        self.joining = Flight(self._joined, f"forming the {self.library} group", self._seconds)
+        self.joining = Flight(self._submit, self._join, f"forming the {self.library} group", self._seconds)
+        self._joined = self.joining.job
 
     @property
     def library(self) -> str:
@@ -113,12 +114,12 @@ class Wire:
         """Both ends list the transfers between them in the same order. The tensors must be ready."""
         what = f"a {self.library} transfer"
         if self.polled:
-            return Flight(self._submit(lambda: self._launch(transfers)), what, self._seconds)
+            return Flight(self._submit, lambda: self._launch(transfers), what, self._seconds)
         try:
             works = [self._post(transfer) for transfer in transfers]
         except RuntimeError as error:
             raise Severed(f"{what} failed ({describe(error):.500})") from error
-        return Flight(self._submit(lambda: _wait_for(works)), what, self._seconds)
+        return Flight(self._submit, lambda: _wait_for(works), what, self._seconds)
 
     def close(self) -> bool:
         """Needs no other member. False if NCCL might still be using the memory that it was given."""
