@@ -22,6 +22,7 @@ PRELOADED = [
     "changeover.sync.sender",
     "changeover.sync.receiver",
     "changeover.kernels.table",
+    "peft",
     "torch._dynamo",
     "torch.distributed.fsdp",
     "transformers.modeling_utils",

@@ -2,14 +2,16 @@
 
 import random
 
+import peft
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import changeover
+from tests.support.formats import FP8, dyadic, quantised_checkpoint
 from tests.support.processes import Side, run
-from tests.support.weights import VERSIONS, checkpoint, local
+from tests.support.weights import VERSIONS, bits, checkpoint, local
 
 CASES = 60
 ENGINE_RANKS = 3
@@ -122,6 +124,127 @@ def test_random_reshardings_are_exact(tmp_path, device, route):
                         buffer.fill_(torch.nan if buffer.is_floating_point() else 0)
                     receiver.receive()
                     fresh.load_weights(checkpoint(spec, (seed, version), device).items())
+                    assert all(map(torch.equal, module.backings(), fresh.backings())), seed
+
+    run(Side(train, 4), Side(serve, ENGINE_RANKS, grouped=False))
+
+
+FORMAT_CASES = 27
+ROUTES = ["direct", "staged", "network"]
+FORMATS = [("fp8",), ("lora",), ("fp8", "lora")]
+
+
+def draw_layers(seed):
+    """The formats of a case; its matrices; and the (rank, alpha) of those that have an adapter."""
+    rng, formats = random.Random(f"layers {seed}"), FORMATS[seed % 3]
+    lengths = [1, 5, 48, 128, 130, 256, 272, 384, 512]
+    spec = {f"l{n}.weight": (tuple(rng.choices(lengths, k=2)), rng.choice(FLOATS)) for n in range(3)}
+    adapters = {name[:2]: (rng.choice([1, 4, 18]), rng.randint(1, 9)) for name in list(spec)[1:]}
+    return formats, spec, adapters if "lora" in formats else {}
+
+
+def draw_weights(seed, version, device):
+    """(the trainer's whole tensors, the checkpoint that they make). With adapters, the base is frozen."""
+    _, spec, adapters = draw_layers(seed)
+    merged = checkpoint(spec, (seed, 0 if adapters else version), device)
+    held, generator = dict(merged), torch.Generator().manual_seed(version)
+    for layer, (rank, alpha) in adapters.items():
+        base = held[f"{layer}.base_layer.weight"] = held.pop(f"{layer}.weight")
+        b = held[f"{layer}.lora_B.default.weight"] = dyadic((len(base), rank), generator).to(device)
+        a = held[f"{layer}.lora_A.default.weight"] = dyadic((rank, base.shape[1]), generator).to(device)
+        merged[f"{layer}.weight"] = (base + (b @ a) * (alpha / rank)).to(base.dtype)
+    return held, merged
+
+
+def draw_trainer(seed, meshes, device):
+    _, spec, adapters = draw_layers(seed)
+    model = nn.ModuleDict(
+        {name[:2]: nn.Linear(*shape[::-1], bias=False) for name, (shape, _) in spec.items()}
+    )
+    if adapters:
+        ranks, alphas = ({layer: pair[n] for layer, pair in adapters.items()} for n in range(2))
+        config = peft.LoraConfig(target_modules=list(adapters), rank_pattern=ranks, alpha_pattern=alphas)
+        peft.inject_adapter_in_model(config, model)
+    for name, tensor in draw_shards(seed, 0, meshes, device).items():
+        module = model.get_submodule(name.removesuffix(".weight"))
+        module.weight = nn.Parameter(tensor, module.weight.requires_grad)
+    return model
+
+
+def draw_shards(seed, version, meshes, device):
+    held, _ = draw_weights(seed, version, device)
+    return {name: shard(random.Random(f"{seed} {name}"), whole, meshes) for name, whole in held.items()}
+
+
+class BlockEngine(nn.Module):
+    """Its ranks split each matrix between blocks, and may transpose it or reorder the rows of their part."""
+
+    def __init__(self, seed, rank, device):
+        super().__init__()
+        (formats, spec, _), rng = draw_layers(seed), random.Random(f"engine {seed}")
+        self.quantised = {name for name in spec if "fp8" in formats and rng.random() < 0.8}
+        self.cuts, backings = {}, []
+        for name, (shape, _) in spec.items():
+            dim, kind = rng.randrange(2), rng.choice(["plain", "plain", "transposed", "shuffled"])
+            blocks = -(-shape[dim] // 128)
+            edges = [0, *sorted(rng.choices(range(blocks + 1), k=2)), blocks][rank : rank + 2]
+            edges = [0, blocks] if rng.random() < 0.3 else edges
+            forms = {name: (shape, rng.choice(FLOATS), 128, kind)}
+            if name in self.quantised:
+                grid = tuple(-(-length // 128) for length in shape)
+                forms = {
+                    name: (shape, FP8, 128, kind),
+                    f"{name}_scale_inv": (grid, torch.float32, 1, "plain"),
+                }
+            for tensor, (whole, dtype, unit, order) in forms.items():
+                self.cuts[tensor] = (slice(None),) * dim + (slice(edges[0] * unit, edges[1] * unit),), order
+                size, own = (
+                    self.cut(tensor, torch.empty(whole)).shape,
+                    random.Random(f"{seed} {tensor} {rank}"),
+                )
+                view, backing = scattered(own, size, dtype, device)
+                self.register_buffer(tensor.replace(".", "_"), view)
+                backings.append(backing)
+        self.backings = lambda: [bits(backing) for backing in backings]
+
+    def cut(self, name, tensor):
+        where, order = self.cuts[name]
+        part = tensor[where]
+        return {"transposed": part.T, "shuffled": torch.cat([part[::2], part[1::2]])}.get(order, part)
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            getattr(self, name.replace(".", "_")).copy_(self.cut(name, tensor))
+
+
+def test_random_reshardings_are_exact_in_fp8_with_lora_and_with_both(tmp_path, device):
+    def train(rank):
+        meshes = [None, init_device_mesh(device, (4,)), init_device_mesh(device, (2, 2))]
+        for seed in range(FORMAT_CASES):
+            model, staging = draw_trainer(seed, meshes, device), random.Random(seed).choice([100_000, None])
+            options = {"route": ROUTES[seed // 3 % 3], "staging_bytes": staging}
+            with changeover.Sender(model, tmp_path / str(seed), ENGINE_RANKS, **options) as sender:
+                for version in VERSIONS:
+                    shards = draw_shards(seed, version, meshes, device)
+                    for name, new in shards.items():
+                        local(model.get_parameter(name)).copy_(local(new))
+                    report = sender.send()
+                    assert all(bits(model.get_parameter(n)).equal(bits(t)) for n, t in shards.items()), seed
+                    assert not report.fallback, seed
+                    assert bool(report.skipped_bytes) == (version == 3 and "lora" in FORMATS[seed % 3]), seed
+
+    def serve(rank):
+        for seed in range(FORMAT_CASES):
+            module, fresh = (BlockEngine(seed, rank, device) for _ in range(2))
+            quantize = "fp8-block" if "fp8" in FORMATS[seed % 3] else None
+            with changeover.Receiver(module, tmp_path / str(seed), quantize=quantize) as receiver:
+                for version in VERSIONS:
+                    for name, buffer in module.named_buffers():
+                        if version < 3 or not name.startswith("l0"):  # or nothing could be skipped
+                            buffer.fill_(torch.nan)
+                    receiver.receive()
+                    _, merged = draw_weights(seed, version, device)
+                    fresh.load_weights(quantised_checkpoint(merged, module.quantised.__contains__).items())
                     assert all(map(torch.equal, module.backings(), fresh.backings())), seed
 
     run(Side(train, 4), Side(serve, ENGINE_RANKS, grouped=False))

@@ -81,7 +81,7 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def _in_threads(
+def in_threads(
     function: Callable[[_Work], _Result], shares: Sequence[_Work], threads: int, tick: Callable[[], None]
 ) -> list[_Result]:
     futures = [_pool(threads).submit(function, share) for share in shares if min(threads, len(shares)) > 1]
@@ -115,7 +115,7 @@ class HostCopier:
         ]
 
     def run(self, batch: int, tick: Callable[[], None]) -> None:
-        _in_threads(_run_share, self._arrays[batch], self._threads, tick)
+        in_threads(_run_share, self._arrays[batch], self._threads, tick)
         self._others.run(batch, tick)
 
 
@@ -161,14 +161,14 @@ class HostChecksummer:
 
     def run(self, batch: int, tick: Callable[[], None]) -> None:
         totals: dict[int, int] = defaultdict(int)
-        for found in _in_threads(self._sum, self._shares, self._threads, tick):
+        for found in in_threads(self._sum, self._shares, self._threads, tick):
             for number, value in found:
                 totals[number] += value
         self._sums = np.zeros(len(self._copies), dtype=np.uint64)
         self._sums[list(totals)] = np.array([total % (1 << 64) for total in totals.values()], dtype=np.uint64)
         if self._stacks:
             self._sums[self._stacked] = np.concatenate(
-                _in_threads(_sum_stack, self._stacks, self._threads, tick)
+                in_threads(_sum_stack, self._stacks, self._threads, tick)
             )
         self._others.run(0, tick)
         self._sums[self._cast] = self._others.checksums()

@@ -7,12 +7,17 @@ import numpy as np
 import torch
 
 from changeover.errors import ChangeoverError
+from changeover.kernels.combined import Combined
+from changeover.kernels.digest import HostDigester
 from changeover.kernels.host import HostChecksummer, HostCopier
-from changeover.layout.boxes import extent
-from changeover.layout.records import itemsize
-from changeover.plan.copies import MAX_ELEMENTS, Copy
+from changeover.kernels.host_blocks import HostBlocks, Mode
+from changeover.layout.boxes import Shape, extent
+from changeover.layout.fp8 import BLOCK, FP8
+from changeover.layout.records import WIDE, View, itemsize
+from changeover.plan.copies import MAX_ELEMENTS, Copy, Transform
 
 Tick = Callable[[], None]
+MAX_RANK = 1 << 16
 
 
 class Program(Protocol):
@@ -31,6 +36,10 @@ class Checksummer(Program, Protocol):
 
 
 def copier(device: torch.device, batches: Sequence[Sequence[Copy]]) -> Program:
+    if any(copy.transform for batch in batches for copy in batch):
+        plain = copier(device, [[copy for copy in batch if not copy.transform] for batch in batches])
+        others = _blocks(device, [[copy for copy in batch if copy.transform] for batch in batches], "store")
+        return Combined([(plain, []), (others, [])], 0)
     if device.type == "cpu":
         return HostCopier(batches)
     from changeover.kernels.table import TableProgram  # it imports Triton
@@ -39,7 +48,19 @@ def copier(device: torch.device, batches: Sequence[Sequence[Copy]]) -> Program:
 
 
 def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool) -> Checksummer:
-    """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets."""
+    """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets.
+
+    A copy that finds its scales has the sum of its values' checksum and theirs.
+    """
+    if numbers := [number for number, copy in enumerate(copies) if copy.transform]:
+        plain = [(number, copy) for number, copy in enumerate(copies) if not copy.transform]
+        parts: list[tuple[Checksummer, list[int]]] = []
+        if read_back:
+            plain += [(number, written) for number in numbers for written in copies[number].writes()]
+        else:
+            parts.append((_blocks(device, [[copies[number] for number in numbers]], "sum"), numbers))
+        parts.append((checksummer(device, [c for _, c in plain], read_back=read_back), [n for n, _ in plain]))
+        return Combined(parts, len(copies))
     if device.type == "cpu":
         return HostChecksummer(copies, read_back)
     from changeover.kernels.table import TableProgram
@@ -47,16 +68,59 @@ def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool
     return TableProgram(device, [copies], store=False, read_back=read_back)
 
 
+def measurer(device: torch.device, copies: Sequence[Copy]) -> Program:
+    """It raises each of the copies' `scales` to the largest size that they read in its block."""
+    return _blocks(device, [copies], "measure")
+
+
+def digester(device: torch.device, copies: Sequence[Copy]) -> Checksummer:
+    """Digests of the sources of copies that cast nothing. See digest.py."""
+    if device.type == "cpu":
+        return HostDigester(copies)
+    from changeover.kernels.table import TableProgram
+
+    return TableProgram(device, [copies], store=False, read_back=False, digest=True)
+
+
+def _blocks(device: torch.device, batches: Sequence[Sequence[Copy]], mode: Mode) -> Checksummer:
+    if device.type == "cpu":
+        return HostBlocks(batches, mode)
+    from changeover.kernels.block_table import BlockProgram
+
+    return BlockProgram(device, batches, mode)
+
+
 def check_bounds(copies: Sequence[Copy], side: str, sizes: Sequence[int]) -> None:
     """Refuse a copy whose "source" or "target" leaves its buffer. Copies may come from another process."""
     for copy in copies:
-        view, size = getattr(copy, side), (copy.rows, copy.columns)
-        sane = min(size) > 0 and copy.rows * copy.columns <= MAX_ELEMENTS and len(view.strides) == 2
-        if sane and min(view.offset, view.buffer, *view.strides) >= 0 and view.buffer < len(sizes):
-            end = (view.offset + extent(size, view.strides)) * itemsize(view.dtype)
-            if end <= sizes[view.buffer]:
-                continue
-        raise ChangeoverError(
-            f"a copy of {', '.join(copy.tensors[:3])} reaches outside its {side}'s memory; "
-            "check that both sides run the same release of changeover"
-        )
+        size = copy.rows, copy.columns
+        sane = copy.rows * copy.columns <= MAX_ELEMENTS and _fits(getattr(copy, side), size, sizes)
+        if not sane or (copy.transform and not _transform_fits(copy, copy.transform, side, sizes)):
+            raise ChangeoverError(
+                f"a copy of {', '.join(copy.tensors[:3])} reaches outside its {side}'s memory; "
+                "check that both sides run the same release of changeover"
+            )
+
+
+def _fits(view: View, size: Shape, sizes: Sequence[int]) -> bool:
+    if min(size) <= 0 or len(view.strides) != len(size) or min(view.offset, view.buffer, *view.strides) < 0:
+        return False
+    end = (view.offset + extent(size, view.strides)) * itemsize(view.dtype)
+    return view.buffer < len(sizes) and end <= sizes[view.buffer]
+
+
+def _transform_fits(copy: Copy, transform: Transform, side: str, sizes: Sequence[int]) -> bool:
+    delta, scales, size = transform.delta, transform.scales, (copy.rows, copy.columns)
+    views: list[tuple[View, Shape]] = []
+    if delta and side == "source":
+        views += [(view, (*size, delta.rank)) for view in (delta.left, delta.right)]
+    if scales and transform.finds_scales == (side == "target"):
+        views.append((scales, transform.grid(*size)))
+    return (
+        all(0 <= start < BLOCK for start in transform.start)
+        and all(0 < step <= MAX_ELEMENTS for step in transform.steps)
+        and (delta is None or delta.rank <= MAX_RANK)
+        and copy.source.dtype in WIDE
+        and (copy.target.dtype == FP8 if scales else copy.target.dtype in WIDE)
+        and all(view.dtype == "float32" and _fits(view, shape, sizes) for view, shape in views)
+    )

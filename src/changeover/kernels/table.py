@@ -79,10 +79,16 @@ def _classify(copy: Copy, number: int, bases: tuple[int, int], store: bool) -> t
     return kind, _Row(*geometry, number, source.buffer, target.buffer)  # type: ignore[call-arg]
 
 
-class _Table:
-    """The copies of one kind, and for each tile the row that it belongs to."""
+class Table:
+    """The copies of one kind, and for each tile the row that it belongs to.
 
-    def __init__(self, device: torch.device, batches: list[list[_Row]]) -> None:
+    A row starts with its offsets in bytes, has its count of tiles ninth, and after its `fields` has the
+    buffer of each offset.
+    """
+
+    def __init__(
+        self, device: torch.device, batches: Sequence[Sequence[Sequence[int]]], fields: int = FIELDS
+    ) -> None:
         rows = np.array([row for batch in batches for row in batch], dtype=np.int64)
         tiles = rows[:, 8].copy()
         starts = np.concatenate([[0], np.cumsum(tiles)])
@@ -91,26 +97,38 @@ class _Table:
         self.bounds: list[int] = starts[np.cumsum([0, *map(len, batches)])].tolist()
         numbers = np.arange(len(rows), dtype=np.int16 if len(rows) < 1 << 15 else np.int32)
         self.owners = torch.from_numpy(np.repeat(numbers, tiles)).to(device)
-        self.table = torch.empty((len(rows), FIELDS), dtype=torch.int64, device=device)
+        self.table = torch.empty((len(rows), fields), dtype=torch.int64, device=device)
 
-    def bind(self, sources: np.ndarray, targets: np.ndarray | None) -> None:
-        table = self._rows[:, :FIELDS].copy()
-        table[:, 0] += sources[self._rows[:, FIELDS]]
-        if targets is not None:
-            table[:, 1] += targets[self._rows[:, FIELDS + 1]]
+    def bind(self, *addresses: np.ndarray | None) -> None:
+        """For each offset, the addresses of its side's buffers, or None if the kernel doesn't use it."""
+        fields = self.table.shape[1]
+        table = self._rows[:, :fields].copy()
+        for column, found in enumerate(addresses):
+            if found is not None:
+                table[:, column] += found[self._rows[:, fields + column]]
         self.table.copy_(torch.from_numpy(table))
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    # Triton's interpreter runs the same tables on the host.
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 class TableProgram:
     def __init__(
-        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, read_back: bool
+        self,
+        device: torch.device,
+        batches: Sequence[Sequence[Copy]],
+        store: bool,
+        read_back: bool,
+        digest: bool = False,
     ) -> None:
-        self._device, self._store, self._read_back = device, store, read_back
+        self._device, self._store, self._read_back, self._digest = device, store, read_back, digest
         self._batches = [[(n, c) for n, c in enumerate(batch) if _has_kernel(c)] for batch in batches]
         rare = [[(n, c) for n, c in enumerate(batch) if not _has_kernel(c)] for batch in batches]
         self._rare = ViewProgram(device, [[c for _, c in batch] for batch in rare], store, read_back)
         self._rare_numbers = [n for batch in rare for n, _ in batch]
-        self._tables: dict[_Kind, _Table] = {}
+        self._tables: dict[_Kind, Table] = {}
         self._compiled: dict[_Kind, Any] = {}
         self._bound: tuple[np.ndarray, np.ndarray] | None = None
         with torch.inference_mode(False):
@@ -127,7 +145,7 @@ class TableProgram:
         self._bound = sources.copy(), targets.copy()
         self._rare.bind(sources, targets)
         reads = targets if self._read_back else sources
-        with torch.inference_mode(False), self._on_device():
+        with torch.inference_mode(False), on_device(self._device):
             realigned = not before or ((before[0] - sources) % 16).any() or ((before[1] - targets) % 16).any()
             if realigned:
                 self._compiled.clear()
@@ -138,7 +156,7 @@ class TableProgram:
                     self._launch(kind, table, 0, 0)  # compile now, while a failure still harms nothing
 
     def run(self, batch: int, tick: Callable[[], None]) -> None:
-        with self._on_device():
+        with on_device(self._device):
             if not self._store:
                 self._sums.copy_(self._zeros)
             for kind, table in self._tables.items():
@@ -162,17 +180,13 @@ class TableProgram:
                 bases = reads[copy.source.buffer], targets[copy.target.buffer] if self._store else 0
                 kind, row = _classify(copy, number, bases, self._store)
                 rows[kind][index].append(row)
-        self._tables = {kind: _Table(self._device, batches) for kind, batches in rows.items()}
+        self._tables = {kind: Table(self._device, batches) for kind, batches in rows.items()}
 
-    def _launch(self, kind: _Kind, table: _Table, first: int, tiles: int) -> None:
+    def _launch(self, kind: _Kind, table: Table, first: int, tiles: int) -> None:
         types = getattr(tl, kind.source), getattr(tl, kind.target)
         shape = kind.transposed, kind.height, kind.width
-        arguments = table.table, table.owners, self._sums, first, *types, self._store, *shape
+        arguments = table.table, table.owners, self._sums, first, *types, self._store, self._digest, *shape
         if kind in self._compiled:  # skip Triton's look-up of it
             self._compiled[kind][(tiles, 1, 1)](*arguments)
         elif compiled := run_tiles[(tiles,)](*arguments, num_warps=WARPS):
             self._compiled[kind] = compiled
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        # Triton's interpreter runs the same tables on the host.
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()

@@ -10,7 +10,7 @@ _FIELDS = tl.constexpr(FIELDS)
 
 
 @triton.jit
-def _weighted(values: tl.tensor, index: tl.tensor) -> tl.tensor:
+def weighted(values: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Each element's share of the checksum that checksum.py defines."""
     index = index.to(tl.uint32)
     if values.dtype.primitive_bitwidth == 64:
@@ -30,6 +30,15 @@ def _weighted(values: tl.tensor, index: tl.tensor) -> tl.tensor:
         return word.to(tl.uint64) * (2 * index + 1).to(tl.uint64)
 
 
+@triton.jit
+def _mixed(values: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Each integer's share of a digest: a hash of it and its position."""
+    word = values.to(tl.int64).to(tl.uint64, bitcast=True) + index.to(tl.uint64) * 0x5851F42D4C957F2D
+    word = (word ^ (word >> 32)) * 0x2545F4914F6CDD1D
+    word = (word ^ (word >> 32)) * 0x2545F4914F6CDD1D
+    return word ^ (word >> 32)
+
+
 @triton.jit(do_not_specialize=["first"])
 def run_tiles(
     table: tl.tensor,
@@ -39,6 +48,7 @@ def run_tiles(
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
     STORE: tl.constexpr,
+    DIGEST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -85,5 +95,6 @@ def run_tiles(
     if STORE:
         tl.store(target, values, mask=inside)
     else:
-        total = tl.sum(tl.sum(_weighted(values, index), axis=1), axis=0)
+        shares = _mixed(values, index) if DIGEST else weighted(values, index)
+        total = tl.sum(tl.sum(shares, axis=1), axis=0)
         tl.atomic_add(sums + tl.load(entry + 9), total.to(tl.int64, bitcast=True), sem="relaxed")

@@ -6,9 +6,19 @@ import numpy as np
 import torch
 
 from changeover.kernels.checksum import checksum
-from changeover.layout.boxes import extent
+from changeover.layout.boxes import Shape, extent
 from changeover.layout.records import View, dtype_named, itemsize, storage_at
 from changeover.plan.copies import Copy
+
+
+def tensor_at(addresses: np.ndarray, view: View, size: Shape, device: torch.device) -> torch.Tensor:
+    unit = itemsize(view.dtype)
+    address = int(addresses[view.buffer]) + view.offset * unit
+    storage = storage_at(address, extent(size, view.strides) * unit, device)
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype_named(view.dtype), device=device).set_(
+            storage, 0, size, view.strides
+        )
 
 
 class ViewProgram:
@@ -52,9 +62,4 @@ class ViewProgram:
         return self._sums
 
     def _view(self, copy: Copy, view: View, addresses: np.ndarray) -> torch.Tensor:
-        size, unit = (copy.rows, copy.columns), itemsize(view.dtype)
-        address = int(addresses[view.buffer]) + view.offset * unit
-        storage = storage_at(address, extent(size, view.strides) * unit, self._device)
-        with torch.inference_mode(False):
-            empty = torch.empty(0, dtype=dtype_named(view.dtype), device=self._device)
-            return empty.set_(storage, 0, size, view.strides)
+        return tensor_at(addresses, view, (copy.rows, copy.columns), self._device)

@@ -32,14 +32,14 @@ class Group:
         """Equal for groups that differ only in the numbers in their names, as layers do."""
         recipe = self.recipe
         copies = [
-            (_unnumbered(p.tensor), recipe.layout.tensors[p.tensor], p.box, p.view.dtype, p.view.strides)
+            (unnumbered(p.tensor), recipe.layout.tensors[p.tensor], p.box, p.view.dtype, p.view.strides)
             for p in recipe.layout.pieces
         ]
         fills = [(region.size, repr(value)) for region, value in recipe.fills]
         return tuple(copies), tuple(fills), tuple(str(step.op) for step in recipe.epilogue if step.writes)
 
 
-def _unnumbered(name: str) -> str:
+def unnumbered(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
 
 

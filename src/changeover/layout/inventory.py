@@ -1,5 +1,6 @@
 """The tensors that a module or mapping holds on this rank, and the buffers behind them."""
 
+import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -124,6 +125,11 @@ class Inventory:
         growing = {id(container) for container, key in slots if key not in container}
         self.fixtures = [(c, key) for c, key in self.fixtures if (id(c), key) not in assigned]
         self.containers = [container for container in self.containers if id(container) not in growing]
+
+    def with_entries(self, entries: list[Entry]) -> "Inventory":
+        other = copy.copy(self)
+        other.entries = entries
+        return other
 
     def storages(self) -> dict[int, torch.UntypedStorage]:
         return {e.local.view.buffer: local_of(e.container[e.key]).untyped_storage() for e in self.entries}

@@ -75,7 +75,7 @@ def _attempt(engine: Engine, samples: Samples, withheld: set[str]) -> Recipe | s
                 raise trace.error from None
             if not withheld:
                 _raise_if_real(engine, samples, error)
-            return set(map(str, trace.symbols.untraceable)) or _handling(trace, error)
+            return set(map(str, trace.symbols.untraceable)) or culprits(trace, error)
         if trace.error is not None:
             raise trace.error
         if trace.strayed:
@@ -135,7 +135,7 @@ def _tensors_in_scope(error: Exception) -> list[torch.Tensor]:
     return [v for frame in frames[::-1] for v in frame.f_locals.values() if isinstance(v, torch.Tensor)]
 
 
-def _handling(trace: Trace, error: Exception) -> set[str]:
+def culprits(trace: Trace, error: Exception) -> set[str]:
     if trace.current is not None:
         return {trace.current}
     symbolic = next((t for t in _tensors_in_scope(error) if isinstance(t, Symbolic)), None)

@@ -1,6 +1,7 @@
 """The records that a layout is made of."""
 
 from functools import cache
+from operator import mul
 from typing import cast
 
 import msgspec
@@ -8,6 +9,9 @@ import torch
 
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import Box, Shape, Strides, restrict
+
+WIDE = ("float32", "bfloat16", "float16")
+"""The dtypes that can be quantised, or have an adapter merged into them."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -30,16 +34,46 @@ class Spec(Record, frozen=True):
     dtype: str
 
 
-class Piece(Record, frozen=True):
-    """A box of a checkpoint tensor, and the local view that holds it."""
+class Delta(Record, frozen=True):
+    """An adapter: `scale` times the sum of `rank` products of two float32 factors.
+
+    Each factor has a stride for each dimension of the values that it is added to, and a last one for the
+    sum. `left` is the same in every column, and `right` in every row.
+    """
+
+    left: View
+    right: View
+    rank: int
+    scale: float
+
+    def at(self, index: Shape, steps: Shape) -> "Delta":
+        """For the values from `index` on, taken every so many `steps`."""
+
+        def moved(view: View) -> View:
+            offset = view.offset + sum(map(mul, index, view.strides))
+            return View(view.buffer, view.dtype, offset, (*map(mul, steps, view.strides), view.strides[-1]))
+
+        return Delta(moved(self.left), moved(self.right), self.rank, self.scale)
+
+
+class Piece(Record, frozen=True, omit_defaults=True):
+    """A box of a checkpoint tensor, and the local view that holds it, less any `delta`."""
 
     tensor: str
     box: Box
     view: View
+    delta: Delta | None = None
 
     def view_of(self, inner: Box) -> View:
         offset, strides = restrict(self.box, self.view.offset, self.view.strides, inner)
         return View(self.view.buffer, self.view.dtype, offset, strides)
+
+    def delta_of(self, inner: Box) -> Delta | None:
+        if self.delta is None:
+            return None
+        pairs = list(zip(self.box, inner, strict=True))
+        index = tuple((part[0] - run[0]) // run[2] for run, part in pairs)
+        return self.delta.at(index, tuple(part[2] // run[2] for run, part in pairs))
 
 
 class Region(Record, frozen=True):

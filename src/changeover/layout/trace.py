@@ -43,7 +43,7 @@ from changeover.layout.symbolic import (
 _OVERWRITES = (aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 
 
-class _Extents:
+class Extents:
     """The byte ranges of each buffer that have been touched. Coarse, but it only errs towards caution."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Trace(Sandbox):
         self.error: ChangeoverError | None = None
         """Kept here as well as raised, because loaders catch exceptions."""
         self._tensors = tensors
-        self._copied, self._in_epilogue = _Extents(), _Extents()
+        self._copied, self._in_epilogue = Extents(), Extents()
         self._temporaries: dict[int, tuple[StorageWeakRef, int]] = {}
         self._sources: dict[int, frozenset[int]] = {}  # temporary -> the buffers it was computed from
 

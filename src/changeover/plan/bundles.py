@@ -80,7 +80,8 @@ def _cut_alike(cluster: list[_Wish]) -> Iterator[_Wish]:
 
 
 def _fits(copy: Copy, pitch: int) -> bool:
-    return copy.source.strides[1] == 1 and (copy.rows == 1 or copy.columns <= pitch)
+    foldable = copy.rows == 1 and copy.transform is None
+    return copy.source.strides[1] == 1 and (foldable or (copy.rows > 1 and copy.columns <= pitch))
 
 
 def _rectangles(copy: Copy, origin: int, pitch: int) -> Iterator[Copy]:

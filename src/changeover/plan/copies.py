@@ -5,13 +5,48 @@ from itertools import product
 
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import Shape, merge_dims
-from changeover.layout.records import Record, View, dtype_named, itemsize
+from changeover.layout.fp8 import BLOCK
+from changeover.layout.records import Delta, Record, View, dtype_named, itemsize
 
 MAX_ELEMENTS = 1 << 28
 """A copy's indices stay well within 32 bits, and one copy never holds up a sign of progress for long."""
 
 
-class Copy(Record, frozen=True):
+class Transform(Record, frozen=True):
+    """What happens to a copy's values on the way: `delta` is added, and then they are divided by `scales`.
+
+    Such a copy's rows and columns run along the checkpoint tensor's last two dimensions.
+    """
+
+    start: tuple[int, int]
+    """Where its first element lies in its block."""
+    steps: tuple[int, int]
+    """How far apart its rows, and its columns, are in the checkpoint tensor."""
+    delta: Delta | None = None
+    scales: View | None = None
+    """A float32 for each block that it touches, in one of the source's buffers."""
+    finds_scales: bool = False
+    """Its blocks are whole, so it takes their maxima itself. It writes `scales`, in the target's buffers."""
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """How many blocks a copy of this size spans."""
+        (row, column), (down, across) = self.start, self.steps
+        return (row + (rows - 1) * down) // BLOCK + 1, (column + (columns - 1) * across) // BLOCK + 1
+
+    def at(self, row: int, column: int) -> "Transform":
+        down, top = divmod(self.start[0] + row * self.steps[0], BLOCK)
+        across, left = divmod(self.start[1] + column * self.steps[1], BLOCK)
+        delta = self.delta and self.delta.at((row, column), (1, 1))
+        scales = self.scales and _shifted(self.scales, down, across)
+        return Transform((top, left), self.steps, delta, scales, self.finds_scales)
+
+
+def _shifted(view: View, row: int, column: int) -> View:
+    offset = view.offset + row * view.strides[0] + column * view.strides[1]
+    return View(view.buffer, view.dtype, offset, view.strides)
+
+
+class Copy(Record, frozen=True, omit_defaults=True):
     """Both views have a row stride and a column stride. The values are cast to the target's dtype."""
 
     tensors: tuple[str, ...]
@@ -20,17 +55,29 @@ class Copy(Record, frozen=True):
     columns: int
     source: View
     target: View
+    transform: Transform | None = None
+    """Whoever reads the source applies it, so a ring or a network carries the result."""
 
     @property
     def nbytes(self) -> int:
         return self.rows * self.columns * itemsize(self.target.dtype)
 
     def block(self, row: int, rows: int, column: int, columns: int) -> "Copy":
-        source, target = (
-            View(v.buffer, v.dtype, v.offset + row * v.strides[0] + column * v.strides[1], v.strides)
-            for v in (self.source, self.target)
-        )
-        return Copy(self.tensors, rows, columns, source, target)
+        source, target = _shifted(self.source, row, column), _shifted(self.target, row, column)
+        transform = self.transform and self.transform.at(row, column)
+        return Copy(self.tensors, rows, columns, source, target, transform)
+
+    def writes(self) -> list["Copy"]:
+        """All that it writes, as plain copies of those elements onto themselves."""
+        found = [Copy(self.tensors, self.rows, self.columns, self.target, self.target)]
+        if (transform := self.transform) and transform.finds_scales and (scales := transform.scales):
+            found.append(Copy(self.tensors, *transform.grid(self.rows, self.columns), scales, scales))
+        return found
+
+    @property
+    def needs_trainer(self) -> bool:
+        """Whether it reads scales or factors, which only the trainer has, and so can't go direct."""
+        return self.transform is not None and not self.transform.finds_scales
 
     def between(self, start: int, stop: int) -> Iterator["Copy"]:
         """Its elements from `start` to `stop`, in row-major order, as at most three copies."""

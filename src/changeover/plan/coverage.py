@@ -6,7 +6,8 @@ from functools import lru_cache
 from math import gcd, prod
 
 from changeover.errors import ChangeoverError, some
-from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, volume, whole
+from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, show, volume, whole
+from changeover.layout.fp8 import BLOCK, FORMAT, SUFFIX, elements, touched
 from changeover.layout.inventory import matches
 from changeover.layout.records import Piece, Region, itemsize
 from changeover.plan.manifest import Manifest
@@ -68,6 +69,7 @@ def prove_written(
         raise ChangeoverError(
             f"nothing that the trainer sends is loaded into {some(unwritten)}; send what is missing, or "
             "list it in Receiver(frozen=...) if it never changes"
+            + (f', or for FP8 give Receiver(quantize="{FORMAT}")' if SUFFIX in "".join(unwritten) else "")
             + (f" (sent, but not taken here: {some(spare, 3)})" if spare else "")
         )
 
@@ -91,6 +93,39 @@ def prove_used(manifest: Manifest, taken: Iterable[Mapping[str, Sequence[Box]]])
             "that every rank has a Receiver, or leave out what isn't needed: whole tensors with "
             "Sender(ignore=...), parts by sending a mapping of views"
         )
+
+
+def prove_blocks(manifest: Manifest, quantised: Iterable[Piece], scales: Iterable[Piece]) -> None:
+    """An engine rank takes each FP8 block whole or not at all, and takes the scales of those that it does.
+
+    Its kernels lay a grid of blocks over its own shard. Where that cuts the checkpoint's blocks, no scale is
+    right for both parts of one of its own.
+    """
+    boxes: dict[str, tuple[set[Box], set[Box]]] = defaultdict(lambda: (set(), set()))
+    for side, pieces in enumerate((quantised, scales)):
+        for piece in pieces:
+            boxes[piece.tensor][side].add(piece.box)
+    for name, (values, divisors) in boxes.items():
+        shape = manifest.tensors[name].shape
+        if fault := _block_fault(shape, frozenset(values), frozenset(divisors)):
+            raise ChangeoverError(fault.format(name=name))
+
+
+@lru_cache(maxsize=1024)
+def _block_fault(shape: Shape, values: frozenset[Box], scales: frozenset[Box]) -> str | None:
+    for box in sorted(values):
+        if _without([(elements(touched(box), shape), "")], list(values)):
+            return (
+                f"this engine rank takes {{name}}{show(box)} of shape {list(shape)}, which cuts through its "
+                f"{BLOCK} x {BLOCK} FP8 blocks; choose a parallel size that splits it at multiples of "
+                f"{BLOCK}, or leave that layer unquantised"
+            )
+        if _without([(touched(box), "")], list(scales)):
+            return (
+                f"this engine rank keeps {{name}}{show(box)} in FP8, but doesn't take its scales from "
+                f"{{name}}{SUFFIX}; only a float32 scale for each {BLOCK} x {BLOCK} block can be filled"
+            )
+    return None
 
 
 @lru_cache(maxsize=1024)

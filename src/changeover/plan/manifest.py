@@ -1,11 +1,12 @@
 """Everything that a trainer sends, gathered from its ranks' layouts."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import Box
+from changeover.layout.fp8 import SUFFIX, quantised
 from changeover.layout.records import Layout, Piece, Spec
 
 MAX_DIMENSIONS = 16
@@ -19,6 +20,8 @@ class Manifest:
     """For each tensor, its distinct boxes and the (rank, piece) of every replica of each."""
     aliases: dict[str, str]
     """A tied tensor's further names, and its first."""
+    adapted: frozenset[str] = frozenset()
+    """The tensors that have an adapter to be merged."""
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> "Manifest":
@@ -42,10 +45,18 @@ class Manifest:
         first_names: dict[object, str] = {}
         aliases = {}
         for name, boxes in holders.items():
-            memory = tuple((rank, p.box, p.view) for replicas in boxes.values() for rank, p in replicas)
+            memory = tuple((r, p.box, p.view, p.delta) for replicas in boxes.values() for r, p in replicas)
             if (first_name := first_names.setdefault((tensors[name], memory), name)) != name:
                 aliases[name] = first_name
-        return cls(tensors, dict(holders), aliases)
+        adapted = frozenset(p.tensor for layout in layouts for p in layout.pieces if p.delta is not None)
+        return cls(tensors, dict(holders), aliases, adapted)
+
+    def quantised(self, names: Collection[str]) -> "Manifest":
+        """As an engine's loader sees it when these tensors come in block FP8. Nobody holds their scales."""
+        if not names:
+            return self
+        scales = {name + SUFFIX: first + SUFFIX for name, first in self.aliases.items() if name in names}
+        return replace(self, tensors=quantised(self.tensors, names), aliases=self.aliases | scales)
 
 
 def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:

@@ -27,7 +27,7 @@ def as_read(copy: Copy) -> Copy:
     source = copy.source
     if copy.rows == 1:
         source = View(source.buffer, source.dtype, source.offset, (0, source.strides[1]))
-    return Copy((), copy.rows, copy.columns, source, View(0, copy.target.dtype, 0, (0, 1)))
+    return Copy((), copy.rows, copy.columns, source, View(0, copy.target.dtype, 0, (0, 1)), copy.transform)
 
 
 def _cut(copies: list[Copy], slot: int, ring: int, position: int) -> Iterator[tuple[int, Copy, View]]:
@@ -50,7 +50,7 @@ def packing(copies: list[Copy], slot: int, ring: int) -> Rounds:
     """For each round, the copies from the sources into the ring."""
     rounds: Rounds = defaultdict(list)
     for round_, part, place in _cut(copies, slot, ring, 0):
-        rounds[round_].append(Copy(part.tensors, part.rows, part.columns, part.source, place))
+        rounds[round_].append(Copy(part.tensors, part.rows, part.columns, part.source, place, part.transform))
     return rounds
 
 

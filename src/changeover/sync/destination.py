@@ -10,18 +10,22 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from changeover.errors import ChangeoverError, describe, some
-from changeover.layout.boxes import Box, dense_strides, volume, whole
+from changeover.layout.boxes import Box, counts, dense_strides, volume, whole
 from changeover.layout.conversion import converted_layout
+from changeover.layout.fp8 import FP8, SUFFIX
 from changeover.layout.inventory import Buffer, Inventory, reshard
 from changeover.layout.learn import learn
+from changeover.layout.quantised import can_be_quantised, kept_in_fp8
 from changeover.layout.recipe import Recipe, run_epilogue, run_fills
-from changeover.layout.records import Layout, Piece, View, dtype_named, itemsize, storage_at
+from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_named, itemsize, storage_at
 from changeover.layout.sandbox import Engine, Loader, same_bytes
+from changeover.layout.trace import Extents
 from changeover.layout.transformers import conversions
 from changeover.layout.watch import Watch
-from changeover.plan.coverage import prove_written
+from changeover.plan.coverage import prove_blocks, prove_written
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import wanted_pieces
+from changeover.plan.transforms import is_quantised
 from changeover.sync import residence
 
 
@@ -60,6 +64,7 @@ class Destination:
         manifest: Manifest,
         frozen: Sequence[str],
         tick: Callable[[], None],
+        quantize: bool = False,
     ) -> None:
         reshard(module)
         self._load, self._tick = load, tick
@@ -69,13 +74,22 @@ class Destination:
         if load is None:
             self._recipe = Recipe(_closest_layout(module, inventory, manifest, tick))
             self._device = torch.device("cpu")
+            narrow = _cast_to_fp8(self._recipe, manifest.tensors) if quantize else set()
         else:
             engine = Engine(module, load, inventory, tick)
-            self._recipe, self._device = learn(engine, manifest.tensors, manifest.aliases), engine.device
+            self._device, narrow = engine.device, kept_in_fp8(engine, manifest.tensors) if quantize else set()
+            while True:
+                offered = manifest.quantised(narrow)
+                self._recipe = learn(engine, offered.tensors, offered.aliases)
+                if not (missed := quantize and _cast_to_fp8(self._recipe, offered.tensors)):
+                    break
+                narrow |= missed
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # the check's scratch memory
-        recipe = self._recipe
-        self.pieces = wanted_pieces(manifest, recipe.layout)
+        recipe, offered = self._recipe, manifest.quantised(narrow)
+        self._scaled = {name + SUFFIX: manifest.aliases.get(name, name) for name in narrow}
+        self._scaled |= {name + SUFFIX: name for name in self._scaled.values()}
+        self.pieces = wanted_pieces(offered, recipe.layout)
         saved = [(entry.name, entry.local) for entry in inventory.entries if entry.saved]
         taken = {piece.tensor for piece in self.pieces}.union(recipe.fallback, manifest.aliases)
         spare = [name for name in manifest.tensors if name not in taken]
@@ -93,14 +107,22 @@ class Destination:
 
         # The tensors for the real loader are further buffers, which exist only during a sync.
         self.buffers = list(inventory.buffers)
-        self._specs = {name: manifest.tensors[name] for name in recipe.fallback}
+        self._specs = {name: offered.tensors[name] for name in recipe.fallback}
         for name, spec in self._specs.items():
             if 0 not in spec.shape:
                 view = View(len(self.buffers), spec.dtype, 0, dense_strides(spec.shape))
-                self.pieces.append(Piece(manifest.aliases.get(name, name), whole(spec.shape), view))
+                self.pieces.append(Piece(offered.aliases.get(name, name), whole(spec.shape), view))
             self.buffers.append(Buffer(self._device, torch.Size(spec.shape).numel() * itemsize(spec.dtype)))
         self._assembled: dict[str, torch.Tensor] = {}
-        self._addresses = inventory.addresses
+
+        self.scales = [
+            Piece(self._scaled[p.tensor], p.box, p.view) for p in self.pieces if p.tensor in self._scaled
+        ]
+        """Where FP8 scales go, each under the name of the tensor that it scales."""
+        if quantize:
+            self.pieces = [piece for piece in self.pieces if piece.tensor not in self._scaled]
+            prove_blocks(manifest, (p for p in self.pieces if is_quantised(manifest, p)), self.scales)
+        self.addresses = inventory.addresses
 
     @property
     def fallback(self) -> int:
@@ -110,7 +132,7 @@ class Destination:
         return self._learned_for == (manifest.tensors, manifest.aliases)
 
     def devices(self) -> set[torch.device]:
-        used = self._recipe.buffers() | {piece.view.buffer for piece in self.pieces}
+        used = self._recipe.buffers() | {piece.view.buffer for piece in (*self.pieces, *self.scales)}
         return {self.buffers[buffer].device for buffer in used}
 
     def taken(self) -> dict[str, list[Box]]:
@@ -118,28 +140,42 @@ class Destination:
         for piece in self.pieces:
             boxes[piece.tensor].append(piece.box)
         for name, box in self._recipe.discarded:
-            boxes[self._learned_for[1].get(name, name)].append(box)
+            if name not in self._scaled:
+                boxes[self._learned_for[1].get(name, name)].append(box)
         return boxes
+
+    def lasting(self) -> dict[str, list[Piece]]:
+        """All the pieces of each tensor that nothing wipes out before the copies of a sync."""
+        filled = Extents()
+        for region, _ in self._recipe.fills:
+            filled.add(region)
+        pieces, wiped = defaultdict(list), set()
+        for piece in (*self.pieces, *self.scales):
+            pieces[piece.tensor].append(piece)
+            assembled = piece.view.buffer >= len(self._inventory.buffers)
+            if assembled or filled.overlaps(Region(counts(piece.box), piece.view)):
+                wiped.add(piece.tensor)
+        return {name: found for name, found in pieces.items() if name not in wiped}
 
     def holds(self) -> bool:
         """Whether the recipe is still right. Tensors may have moved."""
         addresses = self._watch.addresses()
         if addresses is None:
             return False
-        self._addresses = addresses
+        self.addresses = addresses
         self._check_residence(addresses)
         return all(same_bytes(before, self._storage(buffer)) for buffer, before in self._consulted.items())
 
     def targets(self) -> np.ndarray:
         """Every buffer's address for this sync."""
         if not self._specs:
-            return self._addresses
+            return self.addresses
         # New each time, because a loader may keep what it is given.
         self._assembled = self._assembled or {
             name: torch.empty(spec.shape, dtype=dtype_named(spec.dtype), device=self._device)
             for name, spec in self._specs.items()
         }
-        return np.concatenate([self._addresses, [tensor.data_ptr() for tensor in self._assembled.values()]])
+        return np.concatenate([self.addresses, [tensor.data_ptr() for tensor in self._assembled.values()]])
 
     def before_copies(self) -> None:
         run_fills(self._recipe.fills, self._storage)
@@ -177,8 +213,14 @@ class Destination:
 
     def _storage(self, buffer: int) -> torch.UntypedStorage:
         return storage_at(
-            int(self._addresses[buffer]), self.buffers[buffer].nbytes, self.buffers[buffer].device
+            int(self.addresses[buffer]), self.buffers[buffer].nbytes, self.buffers[buffer].device
         )
+
+
+def _cast_to_fp8(recipe: Recipe, tensors: Mapping[str, Spec]) -> set[str]:
+    """The matrices that a plain copy would round to FP8, with no scale."""
+    names = {piece.tensor for piece in recipe.layout.pieces if piece.view.dtype == FP8}
+    return {name for name in names & tensors.keys() if can_be_quantised(tensors[name])}
 
 
 def _closest_layout(

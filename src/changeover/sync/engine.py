@@ -10,17 +10,20 @@ from torch import nn
 
 from changeover.errors import ChangeoverError
 from changeover.kernels.program import check_bounds
+from changeover.layout.boxes import Box
 from changeover.layout.inventory import Inventory
 from changeover.layout.sandbox import Loader
-from changeover.memory.chunk import losses_so_far
+from changeover.memory.chunk import chunks_at, losses_so_far
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import choose_remote, plan
+from changeover.plan.planner import choose_remote
 from changeover.plan.routes import HOST, Lane, Topology, owners
 from changeover.plan.stream import stream_bytes
+from changeover.plan.transforms import Planner
 from changeover.sync import residence
 from changeover.sync.destination import Destination
+from changeover.sync.skipping import Held
 from changeover.transport.address import Address
 from changeover.transport.imports import reaches
 from changeover.transport.intake import Intake
@@ -51,15 +54,16 @@ from changeover.transport.taps import Tapping
 
 class EngineRank:
     def __init__(
-        self, module: nn.Module, load: Loader | None, frozen: Sequence[str], address: Address
+        self, module: nn.Module, load: Loader | None, frozen: Sequence[str], quantize: bool, address: Address
     ) -> None:
-        self._module, self._load, self._frozen = module, load, frozen
+        self._module, self._load, self._frozen, self._quantize = module, load, frozen, quantize
         self._address, self._board = address, address.board
         self.broken = False
         self._begun = False
         self._losses = 0
         self._links: dict[int, Peer] = {}
         self._destination: Destination | None = None
+        self._held: Held | None = None
         self._devices = Devices(())
         self._copies: dict[Lane, list[Copy]] = {}
         self._processes: list[str] = []
@@ -134,16 +138,23 @@ class EngineRank:
 
     def close(self) -> None:
         self.forget_plan()
-        self._destination = None
+        self._destination = self._held = None
 
     def _check(self) -> Checked:
         self._begun = True
         if self._destination is not None and not self._destination.holds():
             self._destination = None
-        if self._destination is None or self._intake is None:
+        if self._destination is None or self._look(self._destination) or self._intake is None:
             return Checked(changed=True)
         self._bind(self._destination, self._intake)
         return Checked(changed=False)
+
+    def _look(self, destination: Destination) -> bool:
+        """Whether the plan should leave out other tensors than it does."""
+        if self._held is None:
+            return False
+        lost = chunks_at(destination.addresses, lambda chunk: chunk.lost_at > self._losses).keys()
+        return self._held.look(destination.addresses, lost, self._devices, self._board)
 
     def _bind(self, destination: Destination, intake: Intake) -> None:
         intake.bind(targets := destination.targets())
@@ -159,12 +170,18 @@ class EngineRank:
         offers = decode_offers(request.offers)
         manifest = Manifest.of([offer.layout for offer in offers])
         if self._destination is None or not self._destination.suits(manifest):
-            self._destination = None
-            destination = Destination(self._module, self._load, manifest, self._frozen, self._board.tick)
+            self._destination = self._held = None
+            destination = Destination(
+                self._module, self._load, manifest, self._frozen, self._board.tick, self._quantize
+            )
             self._devices = Devices(destination.devices())
             self._destination = destination
         with self._devices.current():
-            self._copies = self._route(request, offers, manifest, self._destination)
+            if self._held is None and any(offer.digests for offer in offers):
+                self._held = Held(self._destination.lasting(), [b.device for b in self._destination.buffers])
+            if self._held is not None:
+                self._held.choose(manifest, [offer.digests for offer in offers])
+            self._copies, measured = self._route(request, offers, manifest, self._destination)
         self._processes = [offer.process for offer in offers]
         for rank in sorted({lane.rank for lane in self._copies}):
             sock = self._address.connect(rank, offers[rank].contact)
@@ -178,14 +195,17 @@ class EngineRank:
             link.send(Pull({lane.number: found for lane, found in self._copies.items() if lane.rank == rank}))
         fed = any(lane.fed for lane in self._copies)
         contact = self._address.listen_locally() if fed else self._address.contact
-        return Needs(list(self._copies), self._destination.taken(), contact, self._gpu() if fed else None)
+        return Needs(
+            list(self._copies), self._destination.taken(), contact, self._gpu() if fed else None, measured
+        )
 
     def _gpu(self) -> str | None:
         return min(self._devices.named.keys() - {HOST}, default=None)
 
     def _route(
         self, request: Offers, offers: list[Offer], manifest: Manifest, destination: Destination
-    ) -> dict[Lane, list[Copy]]:
+    ) -> tuple[dict[Lane, list[Copy]], dict[str, list[Box]]]:
+        """The copies, and the blocks whose scales they need the trainer to measure."""
         near = {
             n: offer for n, offer in enumerate(offers) if offer.contact.host == self._address.contact.host
         }
@@ -198,16 +218,27 @@ class EngineRank:
         def ends(rank: int, source: int, target: int) -> tuple[int, str, str, bool]:
             return rank, offers[rank].devices[source], targets[target], offers[rank].shareable[source]
 
+        def table_of(rank: int, source: int) -> int:
+            return offers[rank].tables[offers[rank].devices[source]]
+
+        def is_direct(rank: int, source: int, ours: tuple[int, ...]) -> bool:
+            return len({targets[b] for b in ours}) == 1 and choose(*ends(rank, source, ours[0])) == "direct"
+
         grouped = defaultdict(list)
-        abroad = choose_remote(manifest, near, request.host) if len(near) < len(offers) else None
-        planned = plan(manifest, destination.pieces, lambda *b: distance(*ends(*b)), request.reader, abroad)
-        for rank, copies in planned.items():
+        abroad = choose_remote(manifest, near, request.host) if len(near) < len(offers) else {}
+        layouts, skipped = [offer.layout for offer in offers], self._held.skipped if self._held else ()
+        planner = Planner(manifest, layouts, lambda *b: distance(*ends(*b)), abroad, table_of, is_direct)
+        pieces, scales = (
+            [p for p in all_ if p.tensor not in skipped] for all_ in (destination.pieces, destination.scales)
+        )
+        for rank, copies in planner.plan(pieces, scales, request.reader).items():
             self._board.tick()
             check_bounds(copies, "target", [buffer.nbytes for buffer in destination.buffers])
             for copy in copies:
-                _, source, target, shareable = pair = ends(rank, copy.source.buffer, copy.target.buffer)
-                route = choose(*pair)
-                if offers[rank].route == "direct" and route != "direct":
+                _, source, target, shareable = ends(rank, copy.source.buffer, copy.target.buffer)
+                computed = copy.needs_trainer or copy.source.buffer == offers[rank].tables[source]
+                route = choose(rank, source, target, shareable and not computed)
+                if offers[rank].route == "direct" and route != "direct" and not computed:
                     cause = (
                         f"{target} can't map memory on {source}"
                         if shareable
@@ -219,10 +250,11 @@ class EngineRank:
                         "another chosen"
                     )
                 grouped[rank, route, source, target].append(copy)
-        return {
+        lanes = {
             Lane(request.reader, number, *key, nbytes=stream_bytes(copies)): copies
             for number, (key, copies) in enumerate(grouped.items())
         }
+        return lanes, planner.measured
 
     def _probe(self, offers: list[Offer]) -> frozenset[tuple[str, str]]:
         """The pairs of GPUs that work, with every trainer process on them."""
@@ -264,17 +296,23 @@ class EngineRank:
             unless_done.pop_all()
         routes: Counter[str] = Counter()
         for lane, found in copies.items():
-            routes[lane.route] += sum(copy.nbytes for copy in found)
-        self.written = Written(dict(routes), self._destination.fallback)
+            routes[lane.route] += sum(part.nbytes for copy in found for part in copy.writes())
+        self.written = Written(
+            dict(routes), self._destination.fallback, self._held.skipped_bytes if self._held else 0
+        )
         return Planned(lost)
 
     def _write(self, go: Go) -> Written:
         assert self._destination is not None and self._intake is not None
         self._intake.borrow()
         self.broken = True
+        if self._held is not None:
+            self._held.doubt()
         self._destination.before_copies()
         feeds: list[Task] = [self._station.step(go.readers)] if self._station else []
         self._intake.run(feeds + ([self._tapping.drain()] if self._tapping else []))
+        if self._held is not None:
+            self._held.record(self._destination.addresses, self._devices, self._board)
         self._destination.after_copies()
         self._devices.wait(self._board.tick, self._board.timeout)
         self._intake.give_back()

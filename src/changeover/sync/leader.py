@@ -14,6 +14,7 @@ from changeover.errors import ChangeoverError
 from changeover.plan.coverage import prove_used
 from changeover.plan.feeds import Network, Scope, Seat, share_rings
 from changeover.plan.manifest import Manifest, check_replicas
+from changeover.plan.scales import Exchange
 from changeover.sync.conference import Conference
 from changeover.sync.roster import Meeting, Roster
 from changeover.sync.schedules import Schedules
@@ -31,6 +32,8 @@ class _Plan:
     trainers: list[Peer]
     readers: dict[Peer, int]
     gateways: list[Peer] | None = None
+    exchange: Exchange | None = None
+    merges: bool = False
     name: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
@@ -94,7 +97,8 @@ class Leader:
         for report in written:
             routes.update(report.routes)
         planned = plan is None or self._current is not plan
-        return m.Finish(version, dict(routes), sum(report.fallback for report in written), planned)
+        fallback, skipped = sum(r.fallback for r in written), sum(r.skipped_bytes for r in written)
+        return m.Finish(version, dict(routes), fallback, planned, skipped)
 
     def _deliver(self, ranks: Conference) -> list[m.Written]:
         """Until every replica is whole or has failed."""
@@ -128,6 +132,11 @@ class Leader:
         return bool(narrower)
 
     def _write(self, ranks: Conference, plan: _Plan) -> list[m.Written]:
+        if plan.merges or plan.exchange:
+            measured = ranks.ask_trainers(lambda _: m.Measure(), m.Maxima)
+        if plan.exchange:
+            maxima = plan.exchange.combine([answer.maxima for answer in measured])
+            ranks.ask_trainers(lambda rank: m.Maxima(maxima[rank]), m.Planned)
         go = m.Go([plan.readers[peer] for peer in ranks.engines()])
         ranks.tell_engines(lambda _: go)
         ranks.ask_trainers(lambda _: go, m.Sent)
@@ -184,6 +193,13 @@ class Leader:
             except ChangeoverError as error:
                 unused[replica.ranks[0]] = str(error) if replica.name is None else f"{replica}: {error}"
         ranks.fail(unused)
+        layouts, wanted = (
+            [offer.layout for offer in offers],
+            (needs[peer].measured for peer in ranks.engines()),
+        )
+        plan.merges, plan.exchange = bool(manifest.adapted), Exchange.of(manifest, layouts, wanted)
+        if exchange := plan.exchange:
+            ranks.ask_trainers(lambda rank: m.Surveyed(exchange.surveys[rank]), m.Planned)
         return needs
 
     def _network(

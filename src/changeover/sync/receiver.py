@@ -3,11 +3,13 @@
 import os
 import time
 from collections.abc import Iterable
+from typing import Literal
 
 from torch import nn
 
 from changeover.arguments import patterns, seconds, whole_number
 from changeover.errors import ChangeoverError
+from changeover.layout.fp8 import FORMAT
 from changeover.layout.inventory import unwrap
 from changeover.layout.sandbox import Loader
 from changeover.sync.engine import EngineRank
@@ -41,6 +43,7 @@ class Receiver(Party):
         replica: a name shared by the ranks that commit or fail together. Those with none form one engine.
         replica_size: how many ranks the replica has, so that it never joins a sync with fewer.
         token: the Sender's, for a TCP address. The default is in CHANGEOVER_TOKEN.
+        quantize: "fp8-block" fills the FP8 matrices, and their `_scale_inv`, from 16- or 32-bit sources.
     """
 
     def __init__(
@@ -54,7 +57,10 @@ class Receiver(Party):
         replica_size: int | None = None,
         *,
         token: str | None = None,
+        quantize: Literal["fp8-block"] | None = None,
     ) -> None:
+        if quantize not in (None, FORMAT):
+            raise ChangeoverError(f'quantize is {quantize!r:.80}; give "{FORMAT}" or None')
         if not isinstance(module, nn.Module):
             raise ChangeoverError(
                 f"can't receive into a {type(module).__name__}; give the engine's nn.Module"
@@ -72,7 +78,7 @@ class Receiver(Party):
         rank = group[0] if (group := process_group()) else None
         hello = Hello(PROTOCOL, "engine", rank, replica_size, None if replica is None else str(replica))
 
-        self._own = EngineRank(module, load, patterns("frozen", frozen), place)
+        self._own = EngineRank(module, load, patterns("frozen", frozen), quantize is not None, place)
         self._follower = Follower(place, hello, self._own.forget_plan)
         self._version: int | None = None
         super().__init__(self._follower.name, place.board, place.close, self._own.close)
@@ -114,5 +120,6 @@ class Receiver(Party):
             routes=dict(written.routes),
             fallback=written.fallback,
             planned=planned,
+            skipped_bytes=written.skipped_bytes,
             phases=timeline.phases,
         )

@@ -33,6 +33,8 @@ class Report:
     those that vLLM keeps in a format with no room for the checkpoint's."""
     planned: bool
     """Whether this sync had to plan, as the first does."""
+    skipped_bytes: int = 0
+    """Of a PEFT model: what wasn't copied, because the engine was seen to hold it already."""
     phases: list[Phase] = field(default_factory=list, compare=False, repr=False)
     """This rank's, in order. A rollout's report gets the last ones when its block ends."""
 
@@ -42,6 +44,7 @@ class Report:
             "version": self.version,
             "seconds": self.seconds,
             "bytes": self.bytes,
+            "skipped_bytes": self.skipped_bytes,
             "fallback": self.fallback,
             "planned": int(self.planned),
         }

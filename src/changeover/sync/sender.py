@@ -23,9 +23,9 @@ class Sender(Party):
     """Made on every trainer rank. It doesn't wait for the engine; the first `send` does.
 
     Args:
-        model: an nn.Module (plain, DDP, FSDP2, tensor-parallel, compiled), a Megatron model or its chunks,
-            a mapping of checkpoint names to Tensors or DTensors, or the path of a safetensors file or folder.
-            It is read anew at each send.
+        model: an nn.Module (plain, DDP, FSDP2, tensor-parallel, compiled, PEFT), a Megatron model or its
+            chunks, a mapping of checkpoint names to Tensors or DTensors, or the path of a safetensors file or
+            folder. It is read anew at each send.
         address: on one host, a directory, which is created if it is missing. Else `tcp://HOST:PORT`, where
             rank 0 listens.
         receivers: how many engine processes the first send waits for.
@@ -101,5 +101,6 @@ class Sender(Party):
             routes=finish.routes,
             fallback=finish.fallback,
             planned=finish.planned,
+            skipped_bytes=finish.skipped_bytes,
             phases=timeline.phases,
         )

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from torch import nn
 
 from changeover.errors import ChangeoverError
 from changeover.layout import megatron
+from changeover.layout.adapters import Adapters, Factors
 from changeover.layout.checkpoint import Checkpoint
 from changeover.layout.conversion import converted_layout
 from changeover.layout.export import Exported
 from changeover.layout.inventory import Inventory, is_dtensor, matches, reshard
-from changeover.layout.records import Layout
+from changeover.layout.peft import peel
+from changeover.layout.records import Layout, Piece
 from changeover.layout.transformers import conversions
 from changeover.layout.watch import Watch
 
@@ -58,22 +61,31 @@ class Source:
         self._holder = holder
         if isinstance(holder, Exported):
             holder.learn(ignore, tick)
-        self.inventory = Inventory(holder, ignore)
+        self._peeled = peeled = peel(holder)
+        self.inventory = inventory = Inventory(holder, ignore)
+        self.devices = [buffer.device for buffer in inventory.buffers]
+        """Each buffer's: the model's own, and then those of a Workspace."""
+        self.tables = self._add_buffers()
+        self.factor_buffers = self._add_buffers() if peeled else {}
+        self.factors: dict[torch.device, Factors] = {}
         if isinstance(holder, Exported):
-            layout = holder.layout(self.inventory)
+            layout = holder.layout(inventory)
+        elif peeled:
+            adapters = Adapters(peeled, inventory, self.factor_buffers)
+            layout = adapters.layout(partial(_checkpoint_layout, peeled.bare, tick))
+            self.factors = dict(adapters.factors)
         else:
-            convert = next(conversions(holder), None)
-            # If a conversion does arithmetic, state-dict names still reach another transformers model.
-            layout = (convert and converted_layout(self.inventory, convert, tick)) or self.inventory.layout()
+            layout = _checkpoint_layout(holder, tick, inventory)
         tensors = {name: spec for name, spec in layout.tensors.items() if not matches(name, ignore)}
         self.layout = Layout(tensors, [piece for piece in layout.pieces if piece.tensor in tensors])
         self.buffers = {piece.view.buffer for piece in self.layout.pieces}
+        self.buffers |= {shard.view.buffer for one in self.factors.values() for shard, _ in one.shards}
         empty = {entry.local.view.buffer for entry in self.inventory.entries if not entry.boxes}
         self._watch = Watch(self.inventory, self.buffers | empty)
 
     def addresses(self, holder: Holder) -> np.ndarray | None:
         """Where the buffers are now, or None if the layout no longer holds."""
-        if holder is not self._holder:
+        if holder is not self._holder or (self._peeled and not self._peeled.holds()):
             return None
         addresses = self._watch.addresses()
         if addresses is None:
@@ -96,5 +108,25 @@ class Source:
                 hashes[entry.name] = zlib.crc32(repr(corner.tolist()).encode())
         return hashes
 
+    def steady_pieces(self) -> list[Piece]:
+        """Those of a PEFT model's tensors that may well not change. Only their digests can say so."""
+        if self._peeled is None:
+            return []
+        trained = {e.local.view.buffer for e in self.inventory.entries if e.container[e.key].requires_grad}
+        moving = {p.tensor for p in self.layout.pieces if p.delta or p.view.buffer in trained}
+        return [piece for piece in self.layout.pieces if piece.tensor not in moving]
+
     def names_on(self, buffers: set[int]) -> set[str]:
         return {entry.name for entry in self.inventory.entries if entry.local.view.buffer in buffers}
+
+    def _add_buffers(self) -> dict[torch.device, int]:
+        """A further one on each device."""
+        numbers = {device: len(self.devices) + n for n, device in enumerate(dict.fromkeys(self.devices))}
+        self.devices += numbers
+        return numbers
+
+
+def _checkpoint_layout(holder: Holder, tick: Callable[[], None], inventory: Inventory) -> Layout:
+    convert = next(conversions(holder), None)
+    # If a conversion does arithmetic, state-dict names still reach another transformers model.
+    return (convert and converted_layout(inventory, convert, tick)) or inventory.layout()

@@ -7,10 +7,10 @@ import torch
 
 from changeover.memory import cuda
 from changeover.sync.report import Phase
-from changeover.transport.messages import Begin, Describe, Go, Message, Offers
+from changeover.transport.messages import Begin, Describe, Go, Measure, Message, Offers
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_PHASES = {Begin: "check", Describe: "plan", Offers: "plan", Go: "copy"}
+_PHASES = {Begin: "check", Describe: "plan", Offers: "plan", Measure: "measure", Go: "copy"}
 
 
 def resident_bytes() -> int:

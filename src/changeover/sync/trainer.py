@@ -14,8 +14,10 @@ from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy, refuse_dequantising
 from changeover.plan.routes import HOST, Lane
 from changeover.sync import residence
+from changeover.sync.skipping import Digests, Steady
 from changeover.sync.source import Holder, Source, bring_up_to_date
 from changeover.sync.timeline import Timeline
+from changeover.sync.workspace import Workspace
 from changeover.transport.address import Address
 from changeover.transport.exports import Exports, Ring, make_probe, process_name
 from changeover.transport.messages import (
@@ -25,6 +27,8 @@ from changeover.transport.messages import (
     Describe,
     Go,
     Keys,
+    Maxima,
+    Measure,
     Message,
     Offer,
     Planned,
@@ -33,6 +37,7 @@ from changeover.transport.messages import (
     Schedule,
     Sent,
     Stranded,
+    Surveyed,
 )
 from changeover.transport.pulls import Pulls
 from changeover.transport.station import Station
@@ -54,6 +59,9 @@ class TrainerRank:
     def __init__(self, holder: Callable[[], Holder], settings: Settings, address: Address) -> None:
         self._holder, self._settings, self._address, self._board = holder, settings, address, address.board
         self._source: Source | None = None
+        self._workspace: Workspace | None = None
+        self._digests: Digests | None = None
+        self._steady = Steady()
         self._addresses = np.zeros(0, dtype=np.int64)
         self._devices = Devices(())
         self._exports = Exports()
@@ -94,20 +102,34 @@ class TrainerRank:
                 return self._prepare(request)
             case Keys():
                 return self._station.join(request) if self._station else Keys({}, joined=True)
-            case Go() if self._supply is not None:
-                return Sent(self._supply.run(request.readers))
+            case Surveyed() if self._workspace is not None:
+                self._workspace.survey(request.survey)
+                self._locate(self._addresses)
+                return Planned({})
+            case Measure() if self._workspace is not None:
+                return Maxima(self._workspace.measure())
+            case Maxima() if self._workspace is not None:
+                self._workspace.scale(request.maxima)
+                return Planned({})
+            case Go() if self._supply is not None and self._workspace is not None:
+                sent = Sent(self._supply.run(request.readers))
+                self._workspace.release()
+                return sent
         raise ChangeoverError(f"the leader sent {type(request).__name__} out of turn; sync again")
 
     def abandon(self, reason: str) -> None:
         """After a failure, transfers may be half done."""
         if self._station is not None:
             self._station.sever()
+        if self._workspace is not None:
+            self._workspace.release()
 
     def close(self) -> None:
         self._forget_plan()
         while self._probes:
             self._probes.popitem()[1][0].close()
-        self._source, self._exports = None, Exports()
+        self._source = self._workspace = self._digests = None
+        self._exports = Exports()
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -142,14 +164,17 @@ class TrainerRank:
         if changed:  # the devices may be others now
             trained = self._devices.mark(board.timeout, all_streams=not self._settled)
         trained.wait(board.tick)
+        with self._devices.current():
+            digests = self._digests.take(self._readable, self._devices, board) if self._digests else {}
+        changed |= self._steady.update(digests)
         if self._devices.gpus:
             board.hurry()
         return Checked(changed or (self._station is not None and self._station.severed))
 
     def _locate(self, addresses: np.ndarray) -> None:
-        assert self._source is not None
+        assert self._source is not None and self._workspace is not None
         asleep = residence.asleep(addresses, self._source.buffers)
-        readable = residence.readable(self._source.inventory, addresses, asleep)
+        readable = self._workspace.locate(residence.readable(self._source.inventory, addresses, asleep))
         if readable is not self._readable and self._supply is not None:
             with self._devices.current():
                 self._supply.bind(readable)
@@ -170,13 +195,17 @@ class TrainerRank:
             if before.get(entry.name) not in (None, inventory.addresses[entry.local.view.buffer]):
                 self._movers.add(entry.name)
         self._devices = Devices({b.device for b in inventory.buffers if b.device.type != "meta"})
+        self._workspace = Workspace(source, self._devices, self._board)
+        self._digests = Digests(steady, source.devices) if (steady := source.steady_pieces()) else None
         self._source = source
         return inventory.addresses
 
     def _offer(self, request: Describe) -> Offer:
         source, settings = self._source, self._settings
-        assert source is not None
+        assert source is not None and self._workspace is not None
         self._forget_plan()
+        self._workspace.survey(None)
+        self._locate(self._addresses)
         self._exports = Exports()
         inventory, insist = source.inventory, settings.route == "direct"
         candidates = set(source.buffers) if settings.route in (None, "direct") else set()
@@ -192,8 +221,10 @@ class TrainerRank:
                 self._probes[device] = make_probe(device)
         return Offer(
             layout=source.layout,
-            devices=[self._devices.names.get(buffer.device, HOST) for buffer in inventory.buffers],
-            shareable=[buffer in shareable for buffer in range(len(inventory.buffers))],
+            devices=[self._devices.names.get(device, HOST) for device in source.devices],
+            shareable=[buffer in shareable for buffer in range(len(source.devices))],
+            tables={name: source.tables[device] for name, device in self._devices.named.items()},
+            digests=self._steady.offered,
             probes={self._devices.names[device]: self._probes[device][1] for device in self._devices.gpus},
             samples=source.samples(self._asleep.keys()) if request.with_samples else {},
             process=process_name(),
@@ -208,9 +239,8 @@ class TrainerRank:
         return gpus[0] if len(gpus) == 1 else None
 
     def _wanted(self, request: Pool | Schedule) -> Mapping[Lane, list[Copy]]:
-        assert self._source is not None
-        sent, buffers = self._source.buffers, self._source.inventory.buffers
-        return self._pulls.hear(request, [b.nbytes if n in sent else 0 for n, b in enumerate(buffers)])
+        assert self._workspace is not None
+        return self._pulls.hear(request, self._workspace.sizes())
 
     def _prepare(self, schedule: Schedule) -> Planned:
         source, board, pulls = self._source, self._board, self._pulls

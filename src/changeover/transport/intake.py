@@ -177,4 +177,4 @@ class Intake:
 
 def _reading(copy: Copy, buffer: int) -> Copy:
     source = View(buffer, copy.source.dtype, copy.source.offset, copy.source.strides)
-    return Copy(copy.tensors, copy.rows, copy.columns, source, copy.target)
+    return Copy(copy.tensors, copy.rows, copy.columns, source, copy.target, copy.transform)

@@ -6,9 +6,12 @@ Trainer rank 0 leads. Each other rank has a control link to it, and answers what
     Begin            Checked        are the tensors still the ones planned for?
     Describe         Offer          trainer ranks: what do you hold?              |
     Offers           Needs          engine ranks: learn your layout, and plan     | only when something
-    Pool             Bundles        with feeds: which bytes do readers share?     | has changed
+    Surveyed         Planned        for FP8: which blocks to measure              | has changed
+    Pool             Bundles        with feeds: which bytes do readers share?     |
     Schedule         Planned        share, map and compile                        |
     Keys             Keys           with feeds, until their groups have formed    |
+    Measure          Maxima         trainer ranks: gather adapters, and measure FP8 blocks
+    Maxima           Planned        trainer ranks: turn the maxima into scales
     Go               Sent, Written  the first write comes after this
     Commit           Committed      engine ranks
     Finish                          trainer ranks
@@ -32,6 +35,7 @@ from changeover.plan.bundles import Taker
 from changeover.plan.copies import Copy
 from changeover.plan.feeds import Bundle, Feed, Medium, Scope
 from changeover.plan.routes import Lane
+from changeover.plan.scales import Survey
 
 PROTOCOL = 3
 MAX_RANKS = 1 << 16
@@ -132,6 +136,10 @@ class Offer(Message, frozen=True):
     devices: list[str]
     """Each buffer's."""
     shareable: list[bool]
+    tables: dict[str, int]
+    """By device, the buffer of its FP8 scales."""
+    digests: dict[str, bytes]
+    """Of the tensors that an engine may leave out if it holds them. They last as long as the plan."""
     probes: dict[str, Probe]
     samples: dict[str, int]
     """Hashes by which to tell replicas from shards that look like them."""
@@ -157,6 +165,12 @@ class Needs(Message, frozen=True):
     taken: dict[str, list[Box]]
     contact: Contact
     gpu: str | None
+    measured: dict[str, list[Box]] = {}
+    """The blocks whose FP8 scales the trainer has to work out."""
+
+
+class Surveyed(Message, frozen=True):
+    survey: Survey
 
 
 class Pool(Message, frozen=True):
@@ -216,6 +230,15 @@ class Planned(Message, frozen=True):
     lost: dict[int, str]
 
 
+class Measure(Message, frozen=True):
+    pass
+
+
+class Maxima(Message, frozen=True):
+    maxima: bytes
+    """A float32 for each block that the rank shares: from it, of its own part; to it, of the whole."""
+
+
 class Keys(Message, frozen=True):
     """What torch.distributed has put in a store since the last of these. They stand in for a shared one."""
 
@@ -266,6 +289,7 @@ class Sent(Message, frozen=True):
 class Written(Message, frozen=True):
     routes: dict[str, int]
     fallback: int
+    skipped_bytes: int = 0
 
 
 class Commit(Message, frozen=True):
@@ -281,12 +305,13 @@ class Finish(Message, frozen=True):
     routes: dict[str, int]
     fallback: int
     planned: bool
+    skipped_bytes: int = 0
 
 
 _decoder = msgspec.msgpack.Decoder(
     Hello | Pulse | Bye | Failed | Ready | Begin | Checked | Describe | Offer | Offers | Needs | Schedule
     | Pull | Attach | Planned | Go | Lend | Filled | Drained | Sums | Sent | Written | Commit | Committed
-    | Finish | Pool | Bundles | Taps | Keys | Cut | Stranded
+    | Finish | Surveyed | Measure | Maxima | Pool | Bundles | Taps | Keys | Cut | Stranded
 )  # fmt: skip
 decode = _decoder.decode
 encode = msgspec.msgpack.encode

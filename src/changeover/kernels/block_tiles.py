@@ -1,0 +1,178 @@
+"""The Triton kernel for copies with a transform: each program handles one 128 x 128 block of a tensor."""
+
+import triton
+import triton.language as tl
+
+from changeover.kernels.tiles import weighted
+from changeover.layout.fp8 import BLOCK
+
+FIELDS = 26
+"""A row of the table, in int64:
+
+     0 to  4   the addresses of the source, the target, the scales, and the left and right factors
+     5 to  9   rows; columns; blocks across; the number of its first tile; the index of its checksum
+    10 to 13   the transform's start and steps
+    14 to 19   the row and column strides of the source, the target and the scales
+    20 to 25   the left factor's row and sum strides; the right's column and sum strides; rank; scale's bits
+"""
+_FIELDS, _BLOCK = tl.constexpr(FIELDS), tl.constexpr(BLOCK)
+
+
+@triton.jit
+def _span(block: tl.tensor, start: tl.tensor, step: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The first of a copy's rows, or columns, that lies in this block, and the one after the last."""
+    low = block.to(tl.int64) * _BLOCK - start
+    first, end = tl.cdiv(tl.maximum(low, 0), step), tl.minimum(tl.cdiv(low + _BLOCK, step), count)
+    return first.to(tl.int32), end.to(tl.int32)
+
+
+@triton.jit
+def _product(
+    entry: tl.tensor, row: tl.tensor, column: tl.tensor, in_rows: tl.tensor, in_columns: tl.tensor
+) -> tl.tensor:
+    left = tl.load(entry + 3).to(tl.pointer_type(tl.float32)) + row * tl.load(entry + 20)
+    right = tl.load(entry + 4).to(tl.pointer_type(tl.float32)) + column * tl.load(entry + 22)
+    rank, done = tl.load(entry + 24).to(tl.int32), 0
+    total = tl.zeros((_BLOCK, _BLOCK), tl.float32)
+    while done < rank:
+        term = done + tl.arange(0, 16)
+        a = tl.load(left + term[None, :] * tl.load(entry + 21), in_rows & (term[None, :] < rank), 0)
+        b = tl.load(right + term[:, None] * tl.load(entry + 23), in_columns & (term[:, None] < rank), 0)
+        total = tl.dot(a, b, total, input_precision="tf32x3")
+        done += 16
+    return total * tl.load(entry + 25).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _widened(values: tl.tensor) -> tl.tensor:
+    """Triton's interpreter gets bf16's subnormals wrong."""
+    if values.dtype == tl.bfloat16:
+        result = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        result = values.to(tl.float32)
+    return result
+
+
+@triton.jit
+def _divided(values: tl.tensor, scale: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Rounded as IEEE division is. A product with the reciprocal is not, until its remainder corrects it."""
+    if NATIVE:  # the interpreter's fma rounds twice
+        if (scale > 1e-20) & (scale < 1e20):
+            inverse = tl.div_rn(1.0, scale)
+            rough = values * inverse
+            result = tl.fma(tl.fma(rough, scale, values * -1.0), inverse * -1.0, rough)  # -0 keeps its sign
+        else:
+            result = tl.div_rn(values, scale)
+    else:
+        result = tl.div_rn(values, scale)
+    return result
+
+
+@triton.jit
+def _rounded(values: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Float32 as DTYPE, to the nearest. Triton's interpreter would truncate to bf16."""
+    if tl.bfloat16 == DTYPE and not NATIVE:
+        bits = values.to(tl.uint32, bitcast=True)
+        high = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        result = high.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = values.to(DTYPE)
+    return result
+
+
+@triton.jit
+def _e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """The bits of the nearest finite FP8. GPUs before Ada have no instruction for it."""
+    if NATIVE:
+        result = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(values), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+        # Beside 2**14, float32 has the spacing of FP8's subnormals, so the addition rounds.
+        small = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
+        result = tl.where(values == values, tl.where(size < 0.015625, small, normal) | sign, 0x7F)
+        result = result.to(tl.uint8)
+    return result
+
+
+@triton.jit
+def _largest(values: tl.tensor) -> tl.tensor:
+    """The bits of the largest magnitude. Compared as integers, a NaN beats every number."""
+    return tl.max(tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1), axis=0)
+
+
+@triton.jit(do_not_specialize=["first"])
+def run_blocks(
+    table: tl.tensor,
+    owners: tl.tensor,
+    sums: tl.tensor,
+    first: int,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    MODE: tl.constexpr,
+    SCALES: tl.constexpr,
+    MERGES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    """MODE is as in `host_blocks.Mode`. SCALES is "none", "given" or "found"; FP8 targets are uint8.
+
+    ALIGNED: rows are dense, and every block's part of one is a multiple of 16 elements at an address that is
+    a multiple of 16.
+    """
+    tile = first + tl.program_id(0)
+    entry = table + tl.load(owners + tile).to(tl.int64) * _FIELDS
+    source = tl.load(entry).to(tl.pointer_type(SOURCE))
+    target = tl.load(entry + 1).to(tl.pointer_type(TARGET))
+    columns, across = tl.load(entry + 6).to(tl.int32), tl.load(entry + 7).to(tl.int32)
+    tile -= tl.load(entry + 8).to(tl.int32)
+    down, along = tile // across, tile % across
+
+    if ALIGNED:
+        top = down * _BLOCK - tl.load(entry + 10).to(tl.int32)
+        left = along * _BLOCK - tl.load(entry + 11).to(tl.int32) // 16 * 16
+        row, column = top + tl.arange(0, _BLOCK)[:, None], left + tl.arange(0, _BLOCK)[None, :]
+        in_rows = (row >= 0) & (row < tl.load(entry + 5).to(tl.int32))
+        in_columns = (column >= 0) & (column < columns // 16 * 16)
+        source = tl.multiple_of(source, 16) + row * (tl.load(entry + 14) // 16 * 16) + column
+        target = tl.multiple_of(target, 16) + row * (tl.load(entry + 16) // 16 * 16) + column
+    else:
+        top, bottom = _span(down, tl.load(entry + 10), tl.load(entry + 12), tl.load(entry + 5))
+        left, right = _span(along, tl.load(entry + 11), tl.load(entry + 13), columns)
+        row, column = top + tl.arange(0, _BLOCK)[:, None], left + tl.arange(0, _BLOCK)[None, :]
+        in_rows, in_columns = row < bottom, column < right
+        source += row * tl.load(entry + 14) + column * tl.load(entry + 15)
+        target += row * tl.load(entry + 16) + column * tl.load(entry + 17)
+    inside = in_rows & in_columns
+
+    values = _widened(tl.load(source, mask=inside, other=0))
+    if MERGES:
+        values += _product(entry, row, column, in_rows, in_columns)
+        values = tl.where(inside, _widened(_rounded(values, SOURCE, NATIVE)), 0)
+    place = tl.load(entry + 2).to(tl.pointer_type(tl.float32))
+    place += down * tl.load(entry + 18) + along * tl.load(entry + 19)
+
+    if MODE == "measure":
+        tl.atomic_max(place.to(tl.pointer_type(tl.int32)), _largest(values), sem="relaxed")
+    else:
+        if SCALES == "none":
+            result = _rounded(values, TARGET, NATIVE)
+        else:
+            if SCALES == "found":
+                scale = tl.div_rn(_largest(values).to(tl.float32, bitcast=True), 448.0)
+                scale = tl.where(scale == 0, 1.0, scale)
+            else:
+                scale = tl.load(place)
+            result = _e4m3(_divided(values, scale, NATIVE), NATIVE)
+        if MODE == "store":
+            tl.store(target, result, mask=inside)
+            if SCALES == "found":
+                tl.store(place, scale)
+        else:
+            shares = tl.where(inside, weighted(result, row * columns + column), 0)
+            total = tl.sum(tl.sum(shares, axis=1), axis=0)
+            if SCALES == "found":
+                total += weighted(scale, tile)
+            tl.atomic_add(sums + tl.load(entry + 9), total.to(tl.int64, bitcast=True), sem="relaxed")

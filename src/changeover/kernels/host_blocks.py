@@ -1,0 +1,131 @@
+"""Run copies with a transform on the host, one row of blocks at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+
+from changeover.kernels.checksum import weighted
+from changeover.kernels.views import tensor_at
+from changeover.layout.fp8 import BLOCK
+from changeover.layout.records import Delta, View, dtype_named
+from changeover.plan.copies import Copy, Transform
+
+Mode = Literal["store", "sum", "measure"]
+"""Write the copies; take their checksums; or raise each of their `scales` to its block's largest size."""
+
+_HOST = torch.device("cpu")
+_TILE = 4 * BLOCK
+_LARGEST = 448.0
+
+
+def scales_for(maxima: torch.Tensor) -> torch.Tensor:
+    # By a tensor, because a GPU would multiply by a number's reciprocal, which rounds differently.
+    scales = maxima / torch.full_like(maxima, _LARGEST)
+    return scales.masked_fill_(scales == 0, 1)
+
+
+class HostBlocks:
+    def __init__(self, batches: Sequence[Sequence[Copy]], mode: Mode) -> None:
+        self._batches, self._mode = batches, mode
+        self._sources = self._targets = np.zeros(0, dtype=np.int64)
+        self._sums = np.zeros(0, dtype=np.uint64)
+
+    def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._sources, self._targets = sources.copy(), targets.copy()
+
+    def run(self, batch: int, tick: Callable[[], None]) -> None:
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False), _HOST:
+            sums = [self._run(copy, tick) % (1 << 64) for copy in self._batches[batch]]
+        self._sums = np.array(sums, dtype=np.uint64)
+
+    def checksums(self) -> np.ndarray:
+        return self._sums
+
+    def _run(self, copy: Copy, tick: Callable[[], None]) -> int:
+        transform, total = copy.transform, 0
+        assert transform is not None
+        grid = transform.grid(copy.rows, copy.columns)
+        blocks = (transform.start[1] + torch.arange(copy.columns) * transform.steps[1]) // BLOCK
+        table = self._scales(transform, grid)
+        for band, row, part in _bands(copy, transform):
+            tick()
+            values = self._values(part)
+            if table is not None:
+                if self._mode == "measure":
+                    _raise_to(table[band], values, blocks)
+                    continue
+                if transform.finds_scales:
+                    table[band] = _one_nan(scales_for(_raise_to(table.new_zeros(grid[1]), values, blocks)))
+                values = (values / table[band][blocks]).clamp_(-_LARGEST, _LARGEST)
+            result = _one_nan(values, dtype_named(copy.target.dtype))
+            if self._mode == "store":
+                tensor_at(self._targets, part.target, (part.rows, part.columns), _HOST).copy_(result)
+            else:
+                total += _checksum(result, row * copy.columns)
+        if table is not None and transform.finds_scales and self._mode == "sum":
+            total += _checksum(table, 0)
+        return total
+
+    def _scales(self, transform: Transform, grid: tuple[int, int]) -> torch.Tensor | None:
+        if transform.scales is None:
+            return None
+        if transform.finds_scales and self._mode == "sum":
+            return torch.empty(grid, dtype=torch.float32)
+        addresses = self._targets if transform.finds_scales else self._sources
+        return tensor_at(addresses, transform.scales, grid, _HOST)
+
+    def _values(self, part: Copy) -> torch.Tensor:
+        base, transform = (
+            tensor_at(self._sources, part.source, (part.rows, part.columns), _HOST),
+            part.transform,
+        )
+        if transform is None or transform.delta is None:
+            return base.float()
+        merged = (
+            self._product(transform.delta, part.rows, part.columns).mul_(transform.delta.scale).add_(base)
+        )
+        return merged.to(base.dtype).float()
+
+    def _product(self, delta: Delta, rows: int, columns: int) -> torch.Tensor:
+        """Always from matrices of one shape. The BLAS sums in an order that depends on the shape, and an
+        element must come out the same however its copy is cut."""
+        left, right, count = delta.left, delta.right, -(-columns // _TILE)
+        a = torch.zeros(BLOCK, delta.rank, dtype=torch.float32)
+        b = torch.zeros(count * _TILE, delta.rank, dtype=torch.float32)
+        for padded, length, view, dim in ((a, rows, left, 0), (b, columns, right, 1)):
+            factor = View(view.buffer, view.dtype, view.offset, (view.strides[dim], view.strides[2]))
+            padded[:length] = tensor_at(self._sources, factor, (length, delta.rank), _HOST)
+        return torch.cat([a @ tile.T for tile in b.split(_TILE)], dim=1)[:rows, :columns]
+
+
+def _bands(copy: Copy, transform: Transform) -> Iterator[tuple[int, int, Copy]]:
+    """(row of blocks, first row, the part of the copy in it)."""
+    row, start, step = 0, transform.start[0], transform.steps[0]
+    while row < copy.rows:
+        band, within = divmod(start + row * step, BLOCK)
+        rows = min(-((within - BLOCK) // step), copy.rows - row)
+        yield band, row, copy.block(row, rows, 0, copy.columns)
+        row += rows
+
+
+def _raise_to(maxima: torch.Tensor, values: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+    """Compared as integers, a NaN beats every number."""
+    columns = values.abs().view(torch.int32).amax(0)
+    maxima.view(torch.int32).scatter_reduce_(0, blocks, columns, "amax")
+    return maxima
+
+
+def _one_nan(values: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Cast. The bits that the host gives a NaN depend on its place in memory, so all get the same."""
+    result = values.to(dtype)
+    if values.sum().isnan():
+        integers = getattr(torch, f"int{8 * dtype.itemsize}")
+        return result.view(integers).masked_fill(values.isnan(), torch.iinfo(integers).max).view(dtype)
+    return result
+
+
+def _checksum(values: torch.Tensor, position: int) -> int:
+    raw = values.reshape(-1).contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
+    return weighted(raw, position * values.element_size())
