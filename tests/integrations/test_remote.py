@@ -22,6 +22,7 @@ class Toy:
     """A Host and its Channel. Sleep ruins every tensor."""
 
     name, rank, group, group_size, gpu, keeps_weights = "the toy", 0, "", 1, None, False
+    quantize, frozen = None, ()
 
     def __init__(self):
         self.module = nn.ModuleDict(

@@ -4,6 +4,7 @@ import logging
 
 from tests.lanes.sweep.architectures import HEADS, MOE
 from tests.lanes.sweep.driver import RANKS, Case, main
+from tests.lanes.sweep.fp8 import BlockFP8
 
 
 class NemotronH(Case):
@@ -45,6 +46,8 @@ CASES = [
     Case("deepseek_v2", DEEPSEEK | {"scoring_func": "softmax", "topk_method": "greedy"}),
     Case("deepseek_v3", DEEPSEEK),
     Case("deepseek_v3", DEEPSEEK, {"enforce_shared_experts_fusion": True}, "shared expert fused"),
+    BlockFP8("qwen3_moe", variant="block FP8"),
+    BlockFP8("deepseek_v3", DEEPSEEK, variant="block FP8"),
 ]  # fmt: skip
 _place = {}
 
@@ -63,6 +66,7 @@ class Host:
         from changeover.integrations.sglang.weights import Weights
 
         self._weights, self.rank = Weights(model), _place["rank"]
+        self.quantize, self.frozen = self._weights.quantize, self._weights.frozen
         self.module, self.load_weights = self._weights.module, self._weights.load_weights
 
     def updating(self, terms, wrote):
@@ -72,7 +76,7 @@ class Host:
         return ()
 
     def check(self, *, sleeps):
-        pass
+        self._weights.check()
 
 
 def load(folder, options):

@@ -1,5 +1,6 @@
 """Formats of weights, through SGLang's real loaders at TP2 and without a scheduler, as in the sweep."""
 
+import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -10,6 +11,8 @@ from tests.lanes.sglang import sweep
 from tests.lanes.sweep import driver
 from tests.lanes.sweep.architectures import SMALL, randomise
 from tests.lanes.sweep.driver import Case, Workers, run_case
+from tests.lanes.sweep.fp8 import BlockFP8
+from tests.support.formats import dyadic
 from tests.support.processes import fails
 
 
@@ -110,6 +113,34 @@ def test_what_a_sync_does_not_write_is_not_packed_twice(workers, tmp_path):
         with Sender(model, tmp_path, receivers=2, ignore=ignore) as sender:
             send(workers, sender)
         assert workers.call("differences", str(tmp_path / "0")) == [[], []]
+
+
+def test_lora_into_repacked_experts_and_into_fp8(workers, tmp_path):
+    for case in (Case("qwen3_moe", options={"repack": True}), BlockFP8("qwen3_moe")):
+        folder = tmp_path / type(case).__name__
+        begin(workers, case.model(0), folder, case.options | {"enable_memory_saver": True})
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model, skipped = peft.get_peft_model(case.model(1), config), []
+        with Sender(model, folder, receivers=2) as sender:
+            for version in (1, 2, 3):
+                merged = case.model(1)
+                for name, layer in model.base_model.model.named_modules():
+                    if hasattr(layer, "lora_A"):
+                        for factor in (layer.lora_A.default.weight, layer.lora_B.default.weight):
+                            factor.data.copy_(dyadic(factor.shape, torch.default_generator))
+                        merged.get_submodule(name).weight.data += layer.get_delta_weight("default").detach()
+                merged.save_pretrained(folder / str(version))
+                if version == 3:
+                    workers.call("nap")
+                skipped.append(bool(send(workers, sender).skipped_bytes))
+                assert workers.call("differences", str(folder / str(version))) == [[], []]
+        assert skipped == [False, True, False]
+
+
+def test_fp8_of_another_kind_is_refused_by_name(workers, tmp_path):
+    model = BlockFP8("qwen3_moe", quantization={"weight_block_size": [64, 64]}).model(0)
+    begin(workers, model, tmp_path, {"load_format": "dummy"})
+    assert all("qkv_proj has blocks of [64, 64]" in error for error in workers.call("take"))
 
 
 def with_tower(version, tower_version):

@@ -73,9 +73,9 @@ class Worker:
         self._rank = Rank(self._load(folder, options))
 
     def receive(self):
-        module = self._rank.host.module
+        module, frozen = self._rank.host.module, (*self._terms.frozen, *self._rank.host.frozen)
         for name, parameter in module.named_parameters():
-            spared = any(Path(name.removeprefix("_orig_mod.")).match(glob) for glob in self._terms.frozen)
+            spared = any(Path(name.removeprefix("_orig_mod.")).match(glob) for glob in frozen)
             if parameter.is_floating_point() and not spared:
                 parameter.data.fill_(float("nan"))
         self._addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(module).items()}

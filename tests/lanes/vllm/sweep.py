@@ -7,6 +7,7 @@ import torch
 
 from tests.lanes.sweep.architectures import ARCHITECTURES, HEADS, MOE
 from tests.lanes.sweep.driver import RANKS, Case, main
+from tests.lanes.sweep.fp8 import BlockFP8
 
 LATENT = {"kv_lora_rank": 256, "qk_rope_head_dim": 64}  # vLLM's CPU back end takes few sizes
 SPECIAL = {
@@ -41,6 +42,8 @@ CASES = [
     Case("deepseek_v3", LATENT, EP, variant="expert parallel"),
     Case("qwen3_moe", options={"gpu_layout": "FLASHINFER_CUTLASS"}, variant="experts in FlashInfer's layout"),
     Case("llama", options={"quantization": "fp8"}, variant="quantised to FP8 by vLLM"),
+    BlockFP8("qwen3_moe", variant="block FP8"),
+    BlockFP8("deepseek_v3", LATENT, variant="block FP8"),
 ]  # fmt: skip
 _place = {}
 
@@ -74,6 +77,18 @@ def _fuse_shared_experts(fused):
     expert_map_manager.init_aiter_topK_meta_data = lambda **sizes: None
 
 
+def _use_triton_for_fp8():
+    """A CPU's block-FP8 kernels need AMX. These are a GPU's, and only their processing of weights runs."""
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
+    from vllm.model_executor.layers.quantization import fp8
+
+    kernel, backend = linear.TritonFp8BlockScaledMMKernel, oracle.Fp8MoeBackend.TRITON
+    kernel.is_supported = classmethod(lambda *args, **kwargs: (True, None))
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[linear.PlatformEnum.CPU] = [kernel]
+    fp8.select_fp8_moe_backend = lambda **_: (backend, oracle.backend_to_kernel_cls(backend)[0])
+
+
 def load(folder, options):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import (
@@ -104,6 +119,7 @@ def load(folder, options):
             _place["experts"] = config.model_config.is_moe
         ensure_model_parallel_initialized(RANKS, 1)
         _use_layout(layout)
+        _use_triton_for_fp8()
         _fuse_shared_experts(fused)
         model = get_model(vllm_config=config)
     assert not fused or not any("shared_experts" in name for name, _ in model.named_parameters())

@@ -12,6 +12,7 @@ from torch import nn
 from changeover.errors import ChangeoverError, describe, some
 from changeover.integrations.remote.messages import Answer, Command, Terms
 from changeover.integrations.remote.static import StaticState
+from changeover.layout.fp8 import Format
 from changeover.layout.inventory import Inventory, matches
 from changeover.sync.guard import Guard
 from changeover.sync.receiver import Receiver
@@ -33,6 +34,9 @@ class Host(Protocol):
     gpu: str | None
     keeps_weights: bool
     """Whether the weights' values survive `release`."""
+    quantize: Format | None
+    frozen: tuple[str, ...]
+    """Patterns of parameters that only the engine has, which are kept as a link's frozen ones are."""
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> object: ...
 
@@ -87,7 +91,7 @@ class Rank:
     def keep(self) -> None:
         """The part of `sleep` that loses nothing if it fails."""
         if self.guard.weights_awake and not self.host.keeps_weights:
-            self.static.keep(self.terms.frozen)
+            self.static.keep(self._frozen)
 
     def sleep(self, release: Callable[[], None]) -> None:
         self.keep()
@@ -99,6 +103,10 @@ class Rank:
         """The engine has loaded all its weights in a way of its own."""
         self.guard.end_update(self.guard.version, wrote=True)
         self._lost = []
+
+    @property
+    def _frozen(self) -> tuple[str, ...]:
+        return (*self.terms.frozen, *self.host.frozen)
 
     def _run(self, command: Command) -> None:
         host, guard = self.host, self.guard
@@ -149,9 +157,10 @@ class Rank:
                 terms.address,
                 host.load_weights,
                 timeout=terms.timeout,
-                frozen=terms.frozen,
+                frozen=self._frozen,
                 replica=terms.replica + host.group,
                 replica_size=host.group_size,
+                quantize=host.quantize,
                 token=terms.token,
             )
         return self._receiver
@@ -173,7 +182,7 @@ class Rank:
             self.guard.end_update(version, wrote=wrote())
             if version is None and wrote():
                 saved = (entry.name for entry in Inventory(self.host.module, ["*"]).entries)
-                self._lost = [name for name in saved if not matches(name, self.terms.frozen)]
+                self._lost = [name for name in saved if not matches(name, self._frozen)]
 
     def _detach(self) -> None:
         receiver, self._receiver = self._receiver, None

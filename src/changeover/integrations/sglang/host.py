@@ -52,6 +52,7 @@ class SchedulerHost:
         self._seat, self._ranks, self._weights = seat, ranks, Weights(*seat.models())
         self.module, self.rank, self.keeps_weights = self._weights.module, seat.rank, seat.keeps_weights
         self.group, self.group_size = f"/dp{seat.copy}" if seat.copy else "", seat.size
+        self.quantize, self.frozen = self._weights.quantize, self._weights.frozen
         self.gpu = None if seat.device.type == "cpu" else identify(seat.device)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -63,6 +64,7 @@ class SchedulerHost:
     def check(self, *, sleeps: bool) -> None:
         if reason := self._seat.obstacle(keep_cache=True):
             raise ChangeoverError(reason)
+        self._weights.check()
         if sleeps and self.gpu is not None and not self._seat.can_sleep:
             raise ChangeoverError(
                 "It can't give up its GPU memory. Start it with --enable-memory-saver, or connect with "

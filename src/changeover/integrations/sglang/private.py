@@ -19,9 +19,13 @@ from torch import nn
 from changeover.errors import ChangeoverError, some
 from changeover.integrations import releases
 from changeover.integrations.remote.messages import unchecked
+from changeover.layout.fp8 import BLOCK, FP8, SUFFIX
+from changeover.layout.records import dtype_name
 
 CHECKED = releases.CHECKED["sglang"]
 WEIGHTS, CACHE_TAGS = "weights", frozenset({"kv_cache", "cuda_graph"})
+KV_SCALES = ("*.k_scale", "*.v_scale")
+"""Parameters that an FP8 model's attention layers have, and that no trainer does."""
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -122,6 +126,26 @@ def packed_layers(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     return iter(pkgutil.resolve_name(_LAYERS)(model))
 
 
+def is_fp8(method: Any) -> bool:
+    return type(getattr(method, "quant_config", None)).__name__ == "Fp8Config"
+
+
+def fp8_misfit(layer: nn.Module, method: Any) -> str | None:
+    """Why an FP8 layer doesn't hold a checkpoint's blocks and scales as they are, if it doesn't."""
+    config, parameters = method.quant_config, dict(layer.named_parameters(recurse=False))
+    if list(config.weight_block_size or ()) != [BLOCK, BLOCK]:
+        blocks = config.weight_block_size
+        return f"has blocks of {blocks}" if blocks else "has a scale for each tensor or channel"
+    if config.scale_fmt == "ue8m0" or any(getattr(p, "format_ue8m0", False) for p in parameters.values()):
+        return "has power-of-two scales (UE8M0)"
+    if getattr(method, "use_marlin", False):
+        return "is packed for Marlin"
+    for name, parameter in parameters.items():
+        if name + SUFFIX in parameters and dtype_name(parameter.dtype) != FP8:
+            return f"keeps {name} as {dtype_name(parameter.dtype)}"
+    return None
+
+
 def unpack(layer: nn.Module, method: Any) -> None:
     if hasattr(method, "restore_weights_before_loading"):
         method.restore_weights_before_loading(layer)
@@ -148,7 +172,6 @@ class Seat:
         )
         unsupported = {
             "pipeline parallelism": parallel.pp_size > 1,
-            "several hosts": parallel.nnodes > 1,
             "local control broadcast": parallel.enable_dp_attention_local_control_broadcast,
             "prefill-decode disaggregation": scheduler.disaggregation_mode.value != "null",
             "the Rust server": scheduler.rust_server is not None,
@@ -174,8 +197,10 @@ class Seat:
 
     def obstacle(self, keep_cache: bool) -> str | None:
         scheduler, runner = self._scheduler, self._scheduler.tp_worker.model_runner
-        if runner.model_config.quantization is not None:
-            return f"A quantised model ({runner.model_config.quantization}) can't be synced yet."
+        if (quantisation := runner.model_config.quantization) not in (None, "fp8"):
+            return (
+                f"A model quantised as {quantisation} can't be synced. Serve it unquantised or in block FP8."
+            )
         if _settings().get_model().weight_cache_mode != "off":
             return "Its weights are shared with other engines. Start it with --weight-cache-mode off."
         if _settings().get_exec().offload.cpu_offload_gb:

@@ -9,6 +9,7 @@ from torch import nn
 
 from changeover.errors import ChangeoverError
 from changeover.integrations.sglang import private
+from changeover.layout.fp8 import BLOCK, FORMAT, Format
 from changeover.layout.inventory import matches, walk
 
 DRAFT = "draft."
@@ -28,6 +29,18 @@ class Weights:
             self.module[DRAFT[:-1]] = drafts[0] if len(drafts) == 1 else nn.ModuleList(drafts)
         names = {id(module): prefix for prefix, module in reversed(list(walk(self.module)))}
         self._layers = [_Layer(names[id(m)], m, method) for m, method in private.packed_layers(self.module)]
+        fp8 = [(names[id(m)], m, how) for m, how in private.packed_layers(self.module) if private.is_fp8(how)]
+        self.quantize: Format | None = FORMAT if fp8 else None
+        self.frozen: tuple[str, ...] = private.KV_SCALES if fp8 else ()
+        self._misfits = [(name, why) for name, m, how in fp8 if (why := private.fp8_misfit(m, how))]
+
+    def check(self) -> None:
+        if self._misfits:
+            prefix, why = self._misfits[0]
+            raise ChangeoverError(
+                f"{prefix[:-1]} {why}, and only FP8 with a float32 scale for each {BLOCK} x {BLOCK} block "
+                "can be synced. Start it from such a checkpoint, with a back end that keeps the format."
+            )
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not self._drafts:

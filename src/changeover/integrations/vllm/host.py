@@ -11,6 +11,7 @@ from changeover.errors import ChangeoverError
 from changeover.integrations.remote.messages import Terms
 from changeover.integrations.vllm import private
 from changeover.integrations.vllm.weights import Weights
+from changeover.layout.fp8 import BLOCK, FORMAT
 from changeover.memory.devices import Devices
 
 log = logging.getLogger("changeover")
@@ -25,6 +26,8 @@ class WorkerHost:
         self.gpu = Devices([self.device]).names.get(self.device)
         self.load_weights = Weights(worker.get_model(), worker.get_draft_model(), self.config, self.device)
         self.module = self.load_weights.module
+        self.quantize = FORMAT if private.fp8_blocks(self.config) else None
+        self.frozen: tuple[str, ...] = ()
         model = self.config.model_config
         self.frees = model.enable_sleep_mode and model.sleep_mode_backend == "cumem"
         """Whether sleep gives any memory up."""
@@ -53,6 +56,11 @@ class WorkerHost:
             raise ChangeoverError(
                 "Weights that vLLM offloads to the host can't be synced. Start the engine without "
                 "cpu_offload_gb and offload_group_size."
+            )
+        if (blocks := private.fp8_blocks(config)) not in (None, [BLOCK, BLOCK]):
+            raise ChangeoverError(
+                f"Its FP8 blocks are {blocks}, and only {BLOCK} x {BLOCK} can be synced. Start the engine "
+                "from such a checkpoint."
             )
         if hasattr(model := self.worker.get_model(), "process_weights_after_loading"):
             raise ChangeoverError(

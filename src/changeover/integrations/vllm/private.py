@@ -263,6 +263,13 @@ def as_when_loading(config: Any, device: torch.device) -> Iterator[None]:
         yield
 
 
+def fp8_blocks(config: Any) -> list[int] | None:
+    """The block size of an engine that was started from a block-FP8 checkpoint."""
+    quantisation = config.quant_config
+    blocks = getattr(quantisation, "weight_block_size", None)
+    return list(blocks) if blocks and quantisation.get_name() == "fp8" else None
+
+
 def is_attention(layer: nn.Module) -> bool:
     """Whether it derives weights from other layers', and so is processed after them all."""
     return resolve_name("vllm.model_executor.layers.attention:is_deferred_attention_layer")(layer)

@@ -83,7 +83,13 @@ def _compare_in_place(module):
         module.torch.Tensor.cuda = lambda tensor: tensor
 
 
+def _fp8_as_on_a_gpu(module):
+    """On a CPU it would pack FP8 weights for AMX, with a kernel. On a Hopper GPU it leaves them as loaded."""
+    module._is_cpu = False
+
+
 PATCHES = {
+    "sglang.srt.layers.quantization.fp8": _fp8_as_on_a_gpu,
     "sglang.srt.utils.weight_checker_comparator": _compare_in_place,
     "sglang.srt.layers.attention.torch_native_backend": _idle_batches,
     "sglang.kernels.ops.kvcache.kvcache": _no_jit,
