@@ -99,6 +99,31 @@ def test_trains_and_saves(project, device, steps, largest_gap):
         assert chance_of_a(start, tokenizer) < 0.1 and chance_of_a(trained, tokenizer) > 0.3
 
 
+def test_lora_trains_adapters_and_skips_the_rest(project, device):
+    run = grpo(
+        project,
+        f"--model model --data data.jsonl --reward letters:share_of_a --device {device} --lora 4 "
+        "--max-new-tokens 8 --lr 0.05 --save trained --json",
+    )
+    assert run.returncode == 0, run.stderr
+    rows = [json.loads(line) for line in run.stdout.splitlines()]
+    assert all(
+        row["grad_norm"] > 0 and row["logprob_gap"] < {"cpu": 1e-4, "cuda": 0.1}[device] for row in rows
+    )
+    start, trained = (
+        random_model("dense"),
+        transformers.AutoModelForCausalLM.from_pretrained(project / "trained"),
+    )
+    changed = {
+        name for name, weight in start.named_parameters() if not weight.equal(trained.get_parameter(name))
+    }
+    assert changed == {name for name in start.state_dict() if "_proj" in name}
+    width = 2 if device == "cuda" else 4
+    total, adapted = start.num_parameters(), sum(start.get_parameter(name).numel() for name in changed)
+    sizes = [(row["sync_bytes"] // width, row["skipped_bytes"] // width) for row in rows]
+    assert sizes == [(total, 0), (adapted, total - adapted), (adapted, total - adapted)]
+
+
 def test_an_error_on_a_rank_is_one_message(project):
     run = grpo(project, "--model ./[bold]absent --trainer fsdp:dp=1 --json")
     assert (run.returncode, run.stdout) == (1, "")

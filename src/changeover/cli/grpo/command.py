@@ -21,6 +21,7 @@ from changeover.errors import ChangeoverError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The generated task is learnt in a few large steps with short answers. Real data needs the opposite.
 _LR = {"sums": 1e-5, "data": 1e-6}
+_LORA_LR_FACTOR = 20
 _NEW_TOKENS = {"sums": 10, "data": 256}
 
 
@@ -45,7 +46,14 @@ def grpo(
     ] = None,
     temperature: Annotated[float, Option(help="Sampling temperature.")] = 1.0,
     lr: Annotated[
-        float | None, Option(help="AdamW's learning rate.", show_default="1e-5; 1e-6 with --data")
+        float | None,
+        Option(help="AdamW's learning rate.", show_default="1e-5; 1e-6 with --data; 20x with --lora"),
+    ] = None,
+    lora: Annotated[
+        int | None,
+        Option(
+            min=1, max=1024, metavar="RANK", help="Train LoRA adapters of this rank on the linear layers."
+        ),
     ] = None,
     micro_batch: Annotated[
         int, Option(min=1, max=4096, help="Sequences in one forward pass of a trainer rank.")
@@ -62,7 +70,7 @@ def grpo(
     trainer_layout = parse_layout(trainer, {"fsdp": ["dp"]}, "--trainer")
     engine_layout = parse_layout(engine, {kind: ["tp"] for kind in KINDS}, "--engine")
     task = "sums" if data is None else "data"
-    lr = _LR[task] if lr is None else lr
+    lr = _LR[task] * (_LORA_LR_FACTOR if lora else 1) if lr is None else lr
     for name, value in (("--lr", lr), ("--temperature", temperature), ("--timeout", timeout)):
         if not 0 < value < math.inf:
             raise ChangeoverError(f"{name} must be a number above 0, not {value}.")
@@ -88,6 +96,7 @@ def grpo(
         max_new_tokens=max_new_tokens or _NEW_TOKENS[task],
         temperature=temperature,
         lr=lr,
+        lora=lora,
         micro_batch=micro_batch,
         seed=seed,
         tp=engine_layout.ranks,
@@ -105,7 +114,7 @@ def grpo(
         timeline,
         Ranks("changeover.cli.grpo.loop:train", job, size=size, device=device, timeout=timeout) as ranks,
     ):
-        results = show(timeline.sift(ranks.events(Status | Step | Spans)), as_json)
+        results = show(timeline.sift(ranks.events(Status | Step | Spans)), as_json, skipped=lora is not None)
     if not any(step.grad_norm for step in results):
         note(
             "Nothing was learnt: in every group, all completions got the same reward. "

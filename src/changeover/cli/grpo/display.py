@@ -21,13 +21,18 @@ _COLUMNS: dict[str, Callable[[Step], str]] = {
     "sync GB/s": lambda step: f"{step.sync_gb_per_second:.2f}",
     "log-prob gap": lambda step: f"{step.logprob_gap:.1e}",
 }
+_SKIPPED: dict[str, Callable[[Step], str]] = {
+    "sent MB": lambda step: f"{step.sync_bytes / 1e6:.1f}",
+    "skipped MB": lambda step: f"{step.skipped_bytes / 1e6:.1f}",
+}
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def show(events: Iterable[Status | Step], as_json: bool) -> list[Step]:
+def show(events: Iterable[Status | Step], as_json: bool, *, skipped: bool = False) -> list[Step]:
+    columns = _COLUMNS | (_SKIPPED if skipped else {})
     steps: list[Step] = []
     with _progress() as announce:
         for event in events:
@@ -39,8 +44,8 @@ def show(events: Iterable[Status | Step], as_json: bool) -> list[Step]:
                 print(msgspec.json.encode(msgspec.structs.asdict(event)).decode(), flush=True)
             else:
                 if not steps:
-                    print("  ".join(_COLUMNS))
-                print("  ".join(cell(event).rjust(len(name)) for name, cell in _COLUMNS.items()), flush=True)
+                    print("  ".join(columns))
+                print("  ".join(cell(event).rjust(len(name)) for name, cell in columns.items()), flush=True)
             steps.append(event)
     return steps
 

@@ -38,6 +38,7 @@ class Job(msgspec.Struct, kw_only=True):
     timeout: float
     save: str | None
     trace: bool = False
+    lora: int | None = None
 
 
 class Status(msgspec.Struct, tag=True):
@@ -69,6 +70,7 @@ class Step(msgspec.Struct, tag=True, kw_only=True):
     reward_seconds: float
     train_seconds: float
     sync_bytes: int
+    skipped_bytes: int = 0
     sync_gb_per_second: float
     routes: dict[str, int]
     device: str

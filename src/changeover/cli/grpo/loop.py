@@ -92,7 +92,9 @@ def train(rank: Rank, job: Job) -> None:
         engine = generator and generator.engine
         announce("Loading the trainer")
         policy = Policy(job, rank.device)
-        link = changeover.connect(policy.model, engine, optimizer=policy.optimizer, timeout=job.timeout)
+        # Adapters leave little to offload, and an engine that stays awake keeps the tensors that have none.
+        optimizer = None if job.lora else policy.optimizer
+        link = changeover.connect(policy.model, engine, optimizer=optimizer, timeout=job.timeout)
         stack.enter_context(link)
 
         for step in range(1, job.steps + 1):
@@ -137,6 +139,7 @@ def train(rank: Rank, job: Job) -> None:
                     reward_seconds=seconds["score"],
                     train_seconds=seconds["train"],
                     sync_bytes=report.bytes,
+                    skipped_bytes=report.skipped_bytes,
                     sync_gb_per_second=report.bytes / report.seconds / 1e9,
                     routes=report.routes,
                     device=rank.device.type,

@@ -49,6 +49,16 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
         yield from child if isinstance(child, nn.ModuleList) else _layers(child)
 
 
+def _with_adapters(model: Any, job: Job) -> Any:
+    if job.lora is None:
+        return model
+    import peft  # it takes a second
+
+    torch.manual_seed(job.seed)
+    config = peft.LoraConfig(r=job.lora, lora_alpha=2 * job.lora, target_modules="all-linear")
+    return peft.get_peft_model(model, config).eval()
+
+
 class Policy:
     """Float32 weights and AdamW, sharded over all ranks. Every method is collective.
 
@@ -61,6 +71,7 @@ class Policy:
         # In evaluation mode, because dropout would make this a different policy from the one that sampled.
         self.model: Any = load_weights(job.model, job.trust_remote_code, dtype="auto").eval()
         self._trims_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        self.model = _with_adapters(self.model, job)
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         precision = MixedPrecisionPolicy(param_dtype=compute_dtype(device), reduce_dtype=torch.float32)
         # Widened a layer at a time, so that no rank holds the whole model in float32. Over gloo, gathering
@@ -68,7 +79,8 @@ class Policy:
         for module in [*_layers(self.model), self.model]:
             reshard = module is not self.model and dist.get_backend() != "gloo"
             fully_shard(module.float(), mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=job.lr, weight_decay=0.0, fused=True)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=job.lr, weight_decay=0.0, fused=True)
 
     def update(self, samples: list[Sample]) -> Update:
         """One optimizer step on `samples`, which are the same on every rank.
@@ -128,6 +140,7 @@ class Policy:
         """Write a checkpoint from rank 0, in float32 because bfloat16 would round small updates away."""
         first = dist.get_rank() == 0
         whole = load_weights(self._job.model, self._job.trust_remote_code, dtype="float32") if first else None
+        whole = whole and _with_adapters(whole, self._job)
         for name, weight in self.model.named_parameters():
             shard = weight.detach().to_local().cpu()
             padded = shard.new_zeros(math.ceil(len(weight) / dist.get_world_size()), *shard.shape[1:])
@@ -137,4 +150,4 @@ class Policy:
             if whole is not None:
                 whole.get_parameter(name).data = torch.cat(parts)[: len(weight)].clone()
         if whole is not None:
-            whole.save_pretrained(folder)
+            (whole.merge_and_unload() if self._job.lora else whole).save_pretrained(folder)

@@ -13,6 +13,8 @@ from changeover.integrations.local import Completion
 
 _GPU_SHARE = 0.7
 """For the weights and the KV cache. The trainer's processes keep their contexts during a rollout."""
+_RESIDENT_SHARE = 0.4
+"""With LoRA both sides stay on the GPU."""
 _CPU_PROMPT_TOKENS = 8192
 """On the CPU, SGLang's KV cache would otherwise take most of the host's memory."""
 
@@ -83,7 +85,7 @@ def _on_gpus(job: Job) -> dict[str, Any]:
         raise ChangeoverError(
             f"--engine sglang:tp={job.tp} needs a GPU for each rank, and {count} are visible."
         )
-    return {"enable_memory_saver": True, "mem_fraction_static": _GPU_SHARE}
+    return {"enable_memory_saver": True, "mem_fraction_static": _RESIDENT_SHARE if job.lora else _GPU_SHARE}
 
 
 def _on_cpu(job: Job) -> dict[str, Any]:

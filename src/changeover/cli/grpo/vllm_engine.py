@@ -19,6 +19,8 @@ _DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "WARNING",
 }
 _ON_GPU = {"enable_sleep_mode": True, "gpu_memory_utilization": 0.7}
+_RESIDENT = {"gpu_memory_utilization": 0.4}
+"""With LoRA both sides stay on the GPU."""
 _ON_CPU = {"enforce_eager": True, "gpu_memory_utilization": 0.1, "kv_cache_memory_bytes": 512 << 20}
 _TEMPERATURES = (0.01, 2.0)
 """vLLM refuses more, and would silently raise less."""
@@ -40,7 +42,7 @@ class Generator:
                 max_model_len=-1,  # as long as the cache has room for
                 logprobs_mode="processed_logprobs",  # after the temperature
                 use_tqdm_on_load=False,
-                **(_ON_GPU if on_gpu else _ON_CPU),
+                **(_ON_GPU | (_RESIDENT if job.lora else {}) if on_gpu else _ON_CPU),
             )
             if on_gpu:
                 self.engine.sleep(1)  # the trainer has yet to load
