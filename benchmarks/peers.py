@@ -53,8 +53,12 @@ class Verl:
         """The file imports five helpers from the rest of verl, which would pull in Ray and an engine."""
 
         async def ensure_async_iterator(items):
-            for item in items:
-                yield item
+            if hasattr(items, "__aiter__"):
+                async for item in items:
+                    yield item
+            else:
+                for item in items:
+                    yield item
 
         gpu = self.device_type == "cuda"
         host = types.SimpleNamespace(synchronize=lambda: None, empty_cache=lambda: None)
