@@ -1,5 +1,6 @@
 """Real Megatron ranks, built and loaded by Megatron-Bridge from tiny transformers checkpoints."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -61,7 +62,10 @@ def checkpoint(folder):
 class Trainer:
     """Make it, and call it, on every rank. `layout` has SIZES, `first` and `last`."""
 
-    def __init__(self, folder, *, dtype=torch.float32, replicator=None, fused_names=False, **layout):
+    def __init__(
+        self, folder, *, dtype=torch.float32, replicator=None, fused_names=False, empty_on=None, **layout
+    ):
+        """`empty_on` is a device on which to leave the weights unset. The folder then needs only a config."""
         from megatron.bridge import AutoBridge
         from megatron.core import parallel_state, tensor_parallel
         from megatron.core.distributed import DistributedDataParallelConfig
@@ -69,13 +73,15 @@ class Trainer:
 
         from tests.lanes.megatron.standins.cpu import OnHost
 
-        self.on_host, self.bridge = OnHost, AutoBridge.from_hf_pretrained(folder)
+        on_gpu = empty_on == "cuda"
+        self.on_host, self.bridge = nullcontext if on_gpu else OnHost, AutoBridge.from_hf_pretrained(folder)
         provider = self.provider = self.bridge.to_megatron_provider(load_weights=False)
         sizes = {name: layout[short] for short, name in SIZES.items() if short in layout}
         settings = sizes | dict.fromkeys(UNFUSED.split(), False)
         settings["context_parallel_size"] = 1  # only TransformerEngine computes with it; its groups are real
         settings |= {"params_dtype": dtype, "pipeline_dtype": dtype, "autocast_dtype": dtype, "fp16": False}
-        settings |= {"bf16": dtype == torch.bfloat16, "use_cpu_initialization": True, "seq_length": 128}
+        settings |= {"bf16": dtype == torch.bfloat16, "use_cpu_initialization": not on_gpu, "seq_length": 128}
+        settings["perform_initialization"] = empty_on is None
         settings["should_pad_vocab"] = layout.get("tp", 1) > 1  # the Bridge pads only as it scatters
         settings |= {"make_vocab_size_divisible_by": 32, "moe_aux_loss_coeff": 0.0}
         settings |= {"transformer_layer_spec": local_layers, "moe_router_load_balancing_type": "none"}
@@ -85,19 +91,20 @@ class Trainer:
         for name, value in settings.items():
             setattr(provider, name, value)
         provider.finalize()
-        with OnHost():
+        with self.on_host():
             if not parallel_state.is_initialized():
                 parallel_state.initialize_model_parallel(**sizes)
                 tensor_parallel.model_parallel_cuda_manual_seed(0)
             self.chunks = provider.provide_distributed_model(
                 ddp_config=DistributedDataParallelConfig(**replicator or {}),
                 wrap_with_ddp=replicator is not None,
-                use_cpu_initialization=True,
+                use_cpu_initialization=not on_gpu,
                 pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             )
         if fused_names:
             rename(self.chunks)
-        self.load(folder)
+        if empty_on is None:
+            self.load(folder)
 
     def load(self, folder):
         """With the Bridge's own scatters."""
@@ -147,6 +154,7 @@ class Trainer:
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
         found, (batch, length), vocabulary = [], ids.shape, self.provider.vocab_size
+        ids = ids.to(next(self.chunks[0].parameters()).device)
 
         def loss(logits):
             found.append(logits.detach()[..., :vocabulary].float())
@@ -155,8 +163,8 @@ class Trainer:
             ), {}
 
         def forward(_, model):
-            future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
-            return model(ids, torch.arange(length).expand(batch, length), future), loss
+            future = torch.ones(1, 1, length, length, dtype=torch.bool, device=ids.device).triu(1)
+            return model(ids, torch.arange(length, device=ids.device).expand(batch, length), future), loss
 
         with self.on_host(), torch.set_grad_enabled(backward):
             get_forward_backward_func()(
