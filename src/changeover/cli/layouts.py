@@ -33,7 +33,7 @@ def parse_layout(
     """Read `kind[:name=size,...]`, ignoring case and spaces.
 
     `kinds` maps each kind that the caller supports to its dimensions; `option` names the flag in errors.
-    With another `most`, no processes will be started, and it limits each size but not their product.
+    With another `most`, no processes start on this host, and it limits each size but not their product.
     """
 
     def refuse(cause: str) -> ChangeoverError:

@@ -12,7 +12,7 @@ import importlib
 import tempfile
 import traceback
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -46,11 +46,8 @@ class Rank:
     index: int
     size: int
     device: "torch.device"
-    _channel: Channel
-
-    def report(self, event: msgspec.Struct) -> None:
-        """Send an event to the parent. Any rank's event counts as progress."""
-        self._channel.send(_Event(msgspec.Raw(msgspec.json.encode(event))))
+    report: Callable[[msgspec.Struct], None]
+    """Send an event to the parent. Any rank's event counts as progress."""
 
 
 class Ranks:
@@ -103,7 +100,11 @@ def _run(channel: Channel, seat: Seat, start: _Start) -> None:
     module, _, name = start.function.partition(":")
     function = getattr(importlib.import_module(module), name)
     job = msgspec.json.decode(start.job, type=typing.get_type_hints(function)["job"])
-    function(Rank(seat.rank, seat.size, devices[seat.rank], channel), job)
+
+    def report(event: msgspec.Struct) -> None:
+        channel.send(_Event(msgspec.Raw(msgspec.json.encode(event))))
+
+    function(Rank(seat.rank, seat.size, devices[seat.rank], report), job)
 
 
 def _serve() -> None:

@@ -1,8 +1,11 @@
 """The options of `changeover grpo`, and every check that needs no model."""
 
+import contextlib
 import math
 import os
 import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +25,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The generated task is learnt in a few large steps with short answers. Real data needs the opposite.
 _LR = {"sums": 1e-5, "data": 1e-6}
 _LORA_LR_FACTOR = 20
+_MAX_RAY_RANKS = 1024
 _NEW_TOKENS = {"sums": 10, "data": 256}
 
 
@@ -65,9 +69,17 @@ def grpo(
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
     trace: Annotated[Path | None, Option(help="Write a timeline of all ranks, for Perfetto.")] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, or auto.")
+    ] = None,
+    separate: Annotated[
+        int, Option(min=0, max=1024, help="With --ray: this many engines, on GPUs of their own.")
+    ] = 0,
 ) -> None:
-    """Train a model with GRPO: FSDP2 ranks and an inference engine, side by side on this machine."""
-    trainer_layout = parse_layout(trainer, {"fsdp": ["dp"]}, "--trainer")
+    """Train a model with GRPO: FSDP2 ranks and inference engines, on this machine or a Ray cluster."""
+    if separate and ray is None:
+        raise ChangeoverError("--separate needs --ray, which deals out the GPUs. One node is enough.")
+    trainer_layout = parse_layout(trainer, {"fsdp": ["dp"]}, "--trainer", *([_MAX_RAY_RANKS] if ray else []))
     engine_layout = parse_layout(engine, {kind: ["tp"] for kind in KINDS}, "--engine")
     task = "sums" if data is None else "data"
     lr = _LR[task] * (_LORA_LR_FACTOR if lora else 1) if lr is None else lr
@@ -101,6 +113,7 @@ def grpo(
         seed=seed,
         tp=engine_layout.ranks,
         engine=engine_layout.kind,
+        separate=separate,
         timeout=timeout,
         trace=trace is not None,
         save=None if save is None else str(save),
@@ -109,12 +122,8 @@ def grpo(
     note(f"Training {model} on {data or 'generated sums'}: {trainer_layout} into {engine_layout}")
     # For the ranks' torch. On the CPU, page faults on fresh activations are otherwise a third of a step.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    size = trainer_layout.ranks
-    with (
-        timeline,
-        Ranks("changeover.cli.grpo.loop:train", job, size=size, device=device, timeout=timeout) as ranks,
-    ):
-        results = show(timeline.sift(ranks.events(Status | Step | Spans)), as_json, skipped=lora is not None)
+    with timeline, _launched(job, trainer_layout.ranks, device and device.lower(), ray) as events:
+        results = show(timeline.sift(events), as_json, skipped=lora is not None)
     if not any(step.grad_norm for step in results):
         note(
             "Nothing was learnt: in every group, all completions got the same reward. "
@@ -122,6 +131,24 @@ def grpo(
         )
     if save is not None:
         note(f"Saved the model to {save}")
+
+
+@contextlib.contextmanager
+def _launched(
+    job: Job, size: int, device: str | None, ray: str | None
+) -> Iterator[Iterator[Status | Step | Spans]]:
+    if ray is None:
+        with Ranks(
+            "changeover.cli.grpo.loop:train", job, size=size, device=device, timeout=job.timeout
+        ) as ranks:
+            yield ranks.events(Status | Step | Spans)
+        return
+    if find_spec("ray") is None:
+        raise ChangeoverError("--ray needs Ray. Install changeover with its `ray` extra, on every node.")
+    from changeover.cli.grpo.on_ray import launched
+
+    with launched(ray, job, size, device) as events:
+        yield events
 
 
 def _check_save(folder: Path) -> Path:

@@ -1,6 +1,6 @@
 """The engines that `--engine` can start. Each kind's module is imported only if it is chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -29,6 +29,9 @@ class Generator(Protocol):
         """As `LocalEngine.generate`. The loop decodes the tokens and knows the version."""
 
     def close(self) -> None: ...
+
+
+Start = Callable[[Job, "torch.device", "torch.dtype"], Generator]
 
 
 def start(job: Job, device: "torch.device", dtype: "torch.dtype") -> Generator:

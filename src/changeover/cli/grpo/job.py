@@ -35,6 +35,8 @@ class Job(msgspec.Struct, kw_only=True):
     seed: int
     tp: int
     engine: str = "local"
+    separate: int = 0
+    """How many replicas have GPUs of their own. With none, the engines share the trainer's."""
     timeout: float
     save: str | None
     trace: bool = False

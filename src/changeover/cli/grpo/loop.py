@@ -71,7 +71,9 @@ class Task:
         return [score(self._reward, text, self._job.examples[index]) for text, index in texts]
 
 
-def train(rank: Rank, job: Job) -> None:
+def train(rank: Rank, job: Job, start: engines.Start = engines.start, address: str | None = None) -> None:
+    """`start` runs on rank 0. Ranks on several hosts need an `address` for their link."""
+
     def announce(text: str) -> None:
         if rank.index == 0:
             rank.report(Status(text))
@@ -87,14 +89,16 @@ def train(rank: Rank, job: Job) -> None:
         )  # Other ranks would meet a bad --model first, and explain it less well.
         if rank.index == 0:
             announce("Loading the engine")
-            generator = engines.start(job, rank.device, compute_dtype(rank.device))
+            generator = start(job, rank.device, compute_dtype(rank.device))
             stack.callback(generator.close)
         engine = generator and generator.engine
         announce("Loading the trainer")
         policy = Policy(job, rank.device)
         # Adapters leave little to offload, and an engine that stays awake keeps the tensors that have none.
-        optimizer = None if job.lora else policy.optimizer
-        link = changeover.connect(policy.model, engine, optimizer=optimizer, timeout=job.timeout)
+        optimizer = None if job.lora or job.separate else policy.optimizer
+        link = changeover.connect(
+            policy.model, engine, optimizer=optimizer, timeout=job.timeout, address=address
+        )
         stack.enter_context(link)
 
         for step in range(1, job.steps + 1):

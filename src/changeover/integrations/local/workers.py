@@ -33,7 +33,8 @@ def _environment() -> dict[str, str]:
     }
     return inherited | {
         "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
+        # A process has one setting for all its groups, and one of them may lead to a trainer on another host.
+        "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTHONUNBUFFERED": "1",
     }

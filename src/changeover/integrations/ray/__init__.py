@@ -1,0 +1,1 @@
+"""Ray places and starts processes. Weights never pass through it."""
