@@ -61,6 +61,41 @@ def test_rollout_syncs_on_entry_with_or_without_async(engine):
         assert link.sync().version == 8
 
 
+def test_replicas_join_and_leave_a_link_over_tcp(engine, folder):
+    model = random_model("dense", seed=30)
+    with (
+        changeover.LocalEngine(folder, device="cpu") as other,
+        changeover.connect(model, engine, address="tcp://:0", route="network", staging_bytes=1 << 16) as link,
+    ):
+        link.sync()
+        for version, used in enumerate(([engine, other], [other], [engine]), 2):
+            if used == [engine]:
+                os.kill(other._workers.pids[0], signal.SIGKILL)
+                with pytest.raises(ChangeoverError, match="signal 9"):
+                    link.sync()
+            link.use(used)
+            model.load_state_dict(random_model("dense", seed=30 + version).state_dict())
+            report = link.sync()
+            assert (report.version, report.routes) == (
+                version,
+                {"network": len(used) * 4 * model.num_parameters()},
+            )
+            assert all(serves(one, model) for one in used) and serves(engine, model) == (engine in used)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"address": "tcp://0.0.0.0:0"}, "Other hosts can't connect"),
+        ({"address": "/tmp"}, "tcp://HOST:PORT"),
+        ({"address": "tcp://:0", "token": ""}, "isn't empty"),
+    ],
+)
+def test_a_bad_address_or_token_is_refused(engine, options, message):
+    with pytest.raises(ChangeoverError, match=message):
+        changeover.connect(random_model("dense"), engine, **options)
+
+
 def test_close_removes_what_connect_made(engine, tmp_path_factory, monkeypatch):
     temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))

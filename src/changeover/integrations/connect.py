@@ -1,11 +1,11 @@
 """`connect`: link a trainer to whichever engine the user has."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from changeover.integrations.engines import adapt
 from changeover.integrations.remote.messages import InFlight
-from changeover.sync.driven import Engine
 from changeover.sync.link import Link
 
 
@@ -42,14 +42,7 @@ def connect(
     Give `optimizer`, the model's, or `offload`, and each rollout hands the GPU's memory over. `offload` lists
     the other models and optimizers that must leave the GPU; it may be empty.
     """
-
-    def find_engine() -> Engine | None:
-        return (
-            None
-            if engine is None
-            else adapt(engine, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen)
-        )
-
+    adapter = partial(adapt, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen)
     options = {
         "verify": verify,
         "ignore": ignore,
@@ -57,4 +50,4 @@ def connect(
         "hf_config": hf_config,
         "staging_bytes": staging_bytes,
     }
-    return Link(model, find_engine, optimizer, offload, timeout, address, token, **options)
+    return Link(model, engine, adapter, optimizer, offload, timeout, address, token, **options)

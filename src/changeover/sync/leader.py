@@ -39,13 +39,13 @@ class _Plan:
 
 class Leader:
     def __init__(self, own: TrainerRank, board: Switchboard, roster: Roster, verify: bool) -> None:
-        self._own, self._board, self._roster, self._verify = own, board, roster, verify
+        self._own, self._board, self.roster, self._verify = own, board, roster, verify
         self._version = 0
         self._current: _Plan | None = None
         self._scopes: WeakKeyDictionary[Peer, Scope] = WeakKeyDictionary()
 
     def send(self, version: int | None) -> m.Finish:
-        meeting = self._roster.meet()
+        meeting = self.roster.meet()
         ranks = Conference(self._own.answer, self._board, meeting)
         self._board.vital = meeting.trainers
         try:

@@ -32,15 +32,17 @@ class Link:
     def __init__(
         self,
         model: Any,
-        find_engine: Callable[[], Engine | None],
+        engine: object,
+        adapt: Callable[[object], Engine],
         optimizer: Any,
         offload: Any,
         timeout: float,
-        address: str | None = None,
-        token: str | None = None,
+        address: str | None,
+        token: str | None,
         **options: Any,
     ) -> None:
-        self._timeout, self._wish = timeout, (address, token)
+        self._adapt, self._timeout = adapt, timeout
+        self._hands_over = optimizer is not None or offload is not None
         self._engine: Engine | None = None
         self._sender: Sender | None = None
         self._residents: Residents | None = None
@@ -51,63 +53,84 @@ class Link:
         self._made = contextlib.ExitStack()
         self._trainers = Trainers()
         self._made.callback(self._trainers.close)
+
+        def make_sender() -> None:
+            self._sender = Sender(model, self._address, timeout=timeout, token=self._token, **options)
+            self._made.callback(self._sender.close)
+            if self._hands_over:
+                self._residents = Residents(model, optimizer, offload, timeout)
+                self._made.callback(self._residents.close)
+
         try:
-            self._open(model, find_engine, optimizer, offload, options)
+            self._address, self._token = self._agree(address, token)
+            engines = self._attach(engine)
+            self._trainers.together(make_sender, MEETING_SECONDS)
+            self._admit(engines)
         except BaseException:
             self.close()
             raise
 
-    def _open(
-        self,
-        model: Any,
-        find_engine: Callable[[], Engine | None],
-        optimizer: Any,
-        offload: Any,
-        options: dict[str, Any],
-    ) -> None:
-        hands_over = optimizer is not None or offload is not None
+    def _agree(self, address: str | None, token: str | None) -> tuple[str, str | None]:
+        """On rank 0's address and token."""
 
-        def make_address() -> Note:
+        def step() -> Note:
             seconds("timeout", self._timeout)
             if self._trainers.rank != 0:
-                return Note(hands_over=hands_over)
-            address, token, release = reserve(*self._wish)
+                return Note(hands_over=self._hands_over)
+            place, secret, release = reserve(address, token)
             self._made.callback(weakref.finalize(self, release))
-            return Note(address=address, token=token, hands_over=hands_over)
+            return Note(address=place, token=secret, hands_over=self._hands_over)
 
-        def attach() -> Note | None:
-            if not is_tcp(address) and not os.path.isdir(address):
-                raise ChangeoverError(
-                    f"This rank can't see rank 0's directory {address}. If the job has several hosts, give "
-                    'connect address="tcp://HOST:0", with the IP address of rank 0\'s host.'
-                )
-            if (engine := find_engine()) is None:
-                return None
-            ranks = engine._attach(address, f"engine-{self._trainers.rank}", self._timeout, token)
-            self._engine = engine
-            self._made.callback(_detach, engine)
-            return Note(receivers=ranks, gpus=engine._gpus() if hands_over else [])
-
-        def make_sender() -> None:
-            self._sender = Sender(
-                model, address, receivers=receivers, timeout=self._timeout, token=token, **options
-            )
-            self._made.callback(self._sender.close)
-            if hands_over:
-                self._residents = Residents(model, optimizer, offload, self._timeout)
-                self._made.callback(self._residents.close)
-                if self._engine is not None:
-                    self._engine._share(Counter(gpu for note in engines for gpu in note.gpus))
-
-        notes = self._trainers.together(make_address, MEETING_SECONDS)
+        notes = self._trainers.together(step, MEETING_SECONDS)
         if len({note.hands_over for note in notes}) > 1:
             raise ChangeoverError("Only some trainer ranks gave optimizer= or offload=. Give them on all.")
-        address, token = notes[0].address, notes[0].token
-        engines = self._trainers.together(attach, MEETING_SECONDS)
-        receivers = sum(note.receivers for note in engines)
-        if not receivers:
+        return notes[0].address, notes[0].token
+
+    def _attach(self, given: object) -> list[Note]:
+        def step() -> Note | None:
+            if not is_tcp(self._address) and not os.path.isdir(self._address):
+                raise ChangeoverError(
+                    f"This rank can't see rank 0's directory {self._address}. If the job has several hosts, "
+                    'give connect address="tcp://HOST:0", with the IP address of rank 0\'s host.'
+                )
+            if given is None:
+                return None
+            engine = self._adapt(given)
+            ranks = engine._attach(self._address, f"engine-{self._trainers.rank}", self._timeout, self._token)
+            self._engine = engine
+            return Note(receivers=ranks, gpus=engine._gpus() if self._hands_over else [])
+
+        engines = self._trainers.together(step, MEETING_SECONDS)
+        if not any(note.receivers for note in engines):
             raise ChangeoverError("No trainer rank gave connect an engine. Pass one on at least one rank.")
-        self._trainers.together(make_sender, MEETING_SECONDS)
+        return engines
+
+    def _admit(self, engines: list[Note]) -> None:
+        def step() -> None:
+            assert self._sender is not None
+            self._sender._expect(sum(note.receivers for note in engines))
+            if self._hands_over and self._engine is not None:
+                self._engine._share(Counter(gpu for note in engines for gpu in note.gpus))
+
+        self._trainers.together(step, MEETING_SECONDS)
+
+    def _detach(self) -> None:
+        engine, self._engine = self._engine, None
+        # An engine that has died has no Receivers left, and its next call reports the death.
+        with contextlib.suppress(ChangeoverError):
+            if engine is not None:
+                engine._detach()
+
+    def use(self, engine: Any) -> None:
+        """From now on, sync into `engine`, which is as in `connect`. This is how replicas join and leave.
+
+        Versions go on counting. After an error, call it again before the next sync.
+        """
+        with self._turn():
+            if self._timeline is not None and self._hands_over:
+                raise ChangeoverError("The link is in a rollout. Leave that block before changing engines.")
+            self._trainers.together(self._detach, MEETING_SECONDS)
+            self._admit(self._attach(engine))
 
     def sync(self) -> Report:
         """Copy the trainer's weights into every engine. Returns when all have committed the new version."""
@@ -132,8 +155,9 @@ class Link:
             if self._residents is not None and self._residents.away:
                 self._recover(self._residents)
         finally:
-            self._sender = self._engine = self._residents = self._timeline = None
-            self._made.close()
+            self._sender = self._residents = self._timeline = None
+            with self._made:
+                self._detach()
 
     def __enter__(self) -> Self:
         return self
@@ -271,9 +295,3 @@ def _second_to(first: BaseException) -> Iterator[None]:
         yield
     except ChangeoverError as error:
         first.add_note(f"While the trainer was taking its memory back: {error}")
-
-
-def _detach(engine: Engine) -> None:
-    # An engine that has died has no Receivers left, and its next call reports the death.
-    with contextlib.suppress(ChangeoverError):
-        engine._detach()

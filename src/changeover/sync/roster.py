@@ -67,6 +67,11 @@ class Roster:
         self._replicas: dict[str | None, Replica] = {}
         self._known: set[Peer] = set()
 
+    def expect(self, receivers: int) -> None:
+        self._receivers = receivers
+        for replica in self._replicas.values():
+            replica.member = False
+
     def meet(self) -> Meeting:
         """Wait for everyone who is expected, for as long as somebody new keeps arriving."""
         board, deadline = self._board, time.monotonic() + self._board.timeout

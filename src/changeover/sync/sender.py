@@ -80,6 +80,11 @@ class Sender(Party):
         """
         return self._send(version, settled=False)
 
+    def _expect(self, receivers: int) -> None:
+        """Have the next send wait for this many, as the first does, and for no earlier replica."""
+        if isinstance(self._role, Leader):
+            self._role.roster.expect(receivers)
+
     def _send(self, version: int | None, *, settled: bool) -> Report:
         """`settled`: the caller has waited for the GPU, and nothing that it has queued since writes to the
         weights. So the sync needn't wait for an offload."""

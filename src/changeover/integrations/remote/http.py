@@ -55,7 +55,7 @@ class Server:
     def _request(self, method: str, path: str, body: Any, seconds: float | None) -> Reply:
         if self._client is None:
             key = os.environ.get(API_KEY, "").strip()
-            # The engine is on this host, so a proxy named in the environment isn't meant for it. Servers
+            # The engine is part of the job, so a proxy named in the environment isn't meant for it. Servers
             # drop idle connections after a few seconds, and a command must not race with that.
             self._client = httpx.Client(
                 headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
