@@ -1,7 +1,10 @@
+import sys
+from collections import OrderedDict, UserDict
+
 import pytest
 import torch
 
-from changeover.layout.fingerprint import Fingerprint
+from changeover.layout.fingerprint import Fingerprint, Seal
 
 CHANGES = {
     "new data": lambda t: setattr(t, "data", t.clone()),
@@ -29,8 +32,9 @@ def test_every_change_is_seen(device, dimensions):
         held = tensors(dimensions, device)
         fingerprint = Fingerprint(held)
         assert fingerprint.matches(held), "this torch doesn't get the fast check"
+        assert fingerprint.matches_itself() == (dimensions <= 5)
         change(held[1])
-        assert not fingerprint.matches(held), name
+        assert not fingerprint.matches(held) and not fingerprint.matches_itself(), name
 
 
 def test_training_and_further_references_are_no_change():
@@ -40,6 +44,33 @@ def test_training_and_further_references_are_no_change():
     sum(views).sum().backward()
     torch.optim.SGD(held, lr=1).step()
     assert fingerprint.matches(held)
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "d['a'] = object()",
+        "d['c'] = None",
+        "del d['a']",
+        "d.update(a=object())",
+        "d |= {'a': object()}",
+        "d.pop('a'); d['a'] = object()",
+        "d.popitem()",
+        "d.clear(); d.update(a=object(), b=None)",
+    ],
+)
+def test_every_change_to_a_dict_breaks_its_seal(kind, change):
+    code = compile(change, "change", "exec")
+    for _ in range(100):  # until the interpreter has specialised the code
+        seal = Seal([{}, watched := kind(a=object(), b=None)])
+        assert seal.unbroken() or sys.version_info >= (3, 14)
+        exec(code, {"d": watched})
+        assert not seal.unbroken()
+
+
+def test_other_mappings_are_never_sealed():
+    assert not Seal([{}, UserDict()]).unbroken()
 
 
 def test_other_objects_do_not_match():

@@ -96,7 +96,7 @@ class Inventory:
         *,
         attributes: bool = False,
     ) -> None:
-        self._excused = excused
+        self._excused, self.has_attributes = excused, attributes
         self.entries: list[Entry] = []
         self.buffers: list[Buffer] = []
         self.containers: list[Any] = []

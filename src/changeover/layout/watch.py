@@ -9,7 +9,7 @@ import torch
 
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import extent
-from changeover.layout.fingerprint import Fingerprint
+from changeover.layout.fingerprint import Fingerprint, Seal
 from changeover.layout.inventory import Entry, Inventory, is_dtensor
 from changeover.layout.records import itemsize
 
@@ -52,6 +52,9 @@ class Watch:
         tensors = self._tensors() or []
         self._traits = [list(map(trait, tensors)) for trait in _TRAITS]
         self._fingerprint = Fingerprint(tensors)
+        self._seal = None
+        if not inventory.has_attributes and not self._shards:  # both lead through objects' own dicts
+            self._seal = Seal([*inventory.containers, *self._slots[0], *self._fixture_slots[0]])
         views = [entry.local.view for entry in entries]
         self._filled = np.array([0 not in e.local.size for e in entries], dtype=bool)
         self._buffers = np.array([v.buffer for v in views], dtype=np.int64)[self._filled]
@@ -60,10 +63,15 @@ class Watch:
 
     def addresses(self) -> np.ndarray | None:
         """Each buffer's address: the same array object while none moves. None if anything else changed."""
+        sealed = self._seal is not None and self._seal.unbroken()
+        if sealed and self._fingerprint.matches_itself():
+            return self._addresses
         tensors = self._tensors()
         if tensors is None:
             return None
         if self._fingerprint.matches(tensors):
+            if self._seal is not None and not sealed:
+                self._note(tensors)
             return self._addresses
         # Compared one at a time: thousands of tuples held at once would set off the garbage collector.
         for trait, before in zip(_TRAITS, self._traits, strict=True):
@@ -79,8 +87,14 @@ class Watch:
             if len(np.unique(bases)) != len(np.unique(self._buffers)):  # newly tied
                 return None
             self._addresses = addresses
-        self._fingerprint = Fingerprint(tensors)
+        self._note(tensors)
         return self._addresses
+
+    def _note(self, tensors: list[torch.Tensor]) -> None:
+        """Always together, since the seal vouches that the fingerprint's objects are alive."""
+        self._fingerprint = Fingerprint(tensors)
+        if self._seal is not None:
+            self._seal.renew()
 
     def _tensors(self) -> list[torch.Tensor] | None:
         containers = self._inventory.containers

@@ -152,10 +152,8 @@ class TrainerRank:
             if addresses is not self._addresses:
                 moved = set(np.flatnonzero(addresses != self._addresses).tolist())
                 stale |= self._exports.places.keys() & moved
-                if self._settings.route in (
-                    None,
-                    "direct",
-                ):  # what was staged can be shared, now that it's adopted
+                # What was staged can be shared, now that it's adopted.
+                if self._settings.route in (None, "direct"):
                     stale |= moved & chunks_at(addresses, lambda c: c.awake and c.shareable).keys()
             if stale:
                 self._movers |= source.names_on(stale)

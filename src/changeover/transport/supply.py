@@ -104,9 +104,14 @@ class Supply:
             audience = Audience(board, self._links, readers)
             tasks.append(_Filling(board, self._devices, self._packer, list(self._rings), audience))
         self._tasks = tasks
-        board.drive(tasks)
+        if self._station is not None and not self._rings:  # checksums are free while the first slots travel
+            while tasks[0].advance():
+                pass
+        else:
+            board.drive(tasks)
         for summer, _ in self._summers:
             summer.run(0, board.tick)
+        board.drive(tasks)
         if self._summers:
             self._devices.wait(board.tick, board.timeout)
         sums: dict[int, dict[int, bytes]] = defaultdict(dict)
