@@ -7,12 +7,14 @@ method ends with a sync into a poisoned engine, which is compared with plain tor
 import argparse
 import gc
 import multiprocessing
+import re
 import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 
 import peft
@@ -43,14 +45,22 @@ def quantise(tensor):
     blocks = padded.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
     scales = blocks.abs().amax((1, 3), keepdim=True) / torch.tensor(448.0, device=tensor.device)
     values = (blocks / scales).to(torch.float8_e4m3fn).view(padded.shape)
-    return values[:rows, :columns], scales.squeeze((1, 3))
+    return values[:rows, :columns].contiguous(), scales.squeeze((1, 3))
 
 
 class Engine(nn.Module):
-    def __init__(self, tensors):
+    """As in real engines, a layer's tensors of one shape share a parameter."""
+
+    def __init__(self, checkpoint):
         super().__init__()
-        self.stacks = nn.ParameterList(nn.Parameter(t, requires_grad=False) for t in tensors.values())
-        places = dict(zip(tensors, self.stacks, strict=True))
+        groups, places = defaultdict(list), {}
+        for name, tensor in checkpoint:
+            groups[*re.findall(r"\d+", name)[:1], tensor.shape, tensor.dtype, tensor.device].append(name)
+        self.stacks = nn.ParameterList()
+        for (*_, shape, dtype, device), names in groups.items():
+            stack = torch.empty(len(names), *shape, dtype=dtype, device=device)
+            self.stacks.append(nn.Parameter(stack, requires_grad=False))
+            places.update(zip(names, stack, strict=True))
         self.place = lambda name: places[name]
 
     def load_weights(self, weights):
@@ -111,11 +121,18 @@ class FP8(Case):
         return {name: tensor.clone() for name, tensor in self.blueprint.version(0, self.device)}
 
     def expected(self):
+        return self.quantised
+
+    @cached_property
+    def quantised(self):
+        return list(self.quantise_all())
+
+    def quantise_all(self):
         for name, tensor in self.blueprint.version(0, self.device):
             if self.quantiser.should_quantize_param(name):
                 yield from zip((name, name + "_scale_inv"), quantise(tensor), strict=True)
             else:
-                yield name, tensor
+                yield name, tensor.clone()
 
 
 class LoRA(Case):
@@ -174,18 +191,21 @@ class LoRA(Case):
 CASES = {"fp8": FP8, "lora": partial(LoRA, experts=False), "experts": partial(LoRA, experts=True)}
 
 
+def syncs(args, method):
+    """Two that plan, those that are timed, and one that is checked. verl's take seconds each."""
+    return 3 + (min(args.repeats, 2) if method.startswith("verl") else args.repeats)
+
+
 @torch.no_grad()
 def serve(args, pipe):
     for kind in args.only:
         case = CASES[kind](args)
-        engine = Engine(
-            {name: torch.empty_like(t, memory_format=torch.contiguous_format) for name, t in case.expected()}
-        )
-        for _, receiving in case.methods().values():
+        engine = Engine(case.expected())
+        for name, (_, receiving) in case.methods().items():
             with receiving(engine, receive(pipe)) as take:
-                for repeat in range(args.repeats + 3):
-                    if repeat == args.repeats + 2:
-                        torch._foreach_zero_([tensor.view(torch.uint8) for tensor in engine.stacks])
+                for left in range(syncs(args, name), 0, -1):
+                    for stack in engine.stacks if left == 1 else ():
+                        stack.view(torch.uint8).fill_(0xFF)
                     synchronize()
                     pipe.send(None)
                     take()
@@ -196,10 +216,12 @@ def serve(args, pipe):
 
 def verdict(engine, expected):
     """verl multiplies by a reciprocal where we divide, so a few of its values round the other way."""
-    wrong = total = 0
+    counts, total = [], 0
     for name, tensor in expected:
-        wrong, total = wrong + (engine.place(name).float() != tensor.float()).sum(), total + tensor.numel()
-    return f"{100 * int(wrong) / total:.2g}% differ" if wrong else "exact"
+        counts.append((engine.place(name).view(torch.uint8) != tensor.view(torch.uint8)).sum())
+        total += tensor.nbytes
+    wrong = int(torch.stack(counts).sum())
+    return f"{100 * wrong / total:.2g}% of bytes differ" if wrong else "exact"
 
 
 def empty_cache():
@@ -237,7 +259,7 @@ def train(args, pipe, directory):
             pipe.send(address := f"{directory}/{kind}{number}")
             times, reports = [], []
             with sending(model, address) as send:
-                for _ in range(args.repeats + 3):
+                for _ in range(syncs(args, name)):
                     receive(pipe)
                     time.sleep(0.01)  # for the engine to start waiting
                     start = time.perf_counter()

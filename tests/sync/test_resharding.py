@@ -3,6 +3,7 @@
 import random
 
 import peft
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -129,7 +130,7 @@ def test_random_reshardings_are_exact(tmp_path, device, route):
     run(Side(train, 4), Side(serve, ENGINE_RANKS, grouped=False))
 
 
-FORMAT_CASES = 27
+FORMAT_CASES = 9
 ROUTES = ["direct", "staged", "network"]
 FORMATS = [("fp8",), ("lora",), ("fp8", "lora")]
 
@@ -217,12 +218,15 @@ class BlockEngine(nn.Module):
             getattr(self, name.replace(".", "_")).copy_(self.cut(name, tensor))
 
 
-def test_random_reshardings_are_exact_in_fp8_with_lora_and_with_both(tmp_path, device):
+@pytest.mark.parametrize("route", ROUTES)
+def test_random_reshardings_are_exact_in_fp8_with_lora_and_with_both(tmp_path, device, route):
+    seeds = range(FORMAT_CASES * ROUTES.index(route), FORMAT_CASES * (ROUTES.index(route) + 1))
+
     def train(rank):
         meshes = [None, init_device_mesh(device, (4,)), init_device_mesh(device, (2, 2))]
-        for seed in range(FORMAT_CASES):
+        for seed in seeds:
             model, staging = draw_trainer(seed, meshes, device), random.Random(seed).choice([100_000, None])
-            options = {"route": ROUTES[seed // 3 % 3], "staging_bytes": staging}
+            options = {"route": route, "staging_bytes": staging}
             with changeover.Sender(model, tmp_path / str(seed), ENGINE_RANKS, **options) as sender:
                 for version in VERSIONS:
                     shards = draw_shards(seed, version, meshes, device)
@@ -234,7 +238,7 @@ def test_random_reshardings_are_exact_in_fp8_with_lora_and_with_both(tmp_path, d
                     assert bool(report.skipped_bytes) == (version == 3 and "lora" in FORMATS[seed % 3]), seed
 
     def serve(rank):
-        for seed in range(FORMAT_CASES):
+        for seed in seeds:
             module, fresh = (BlockEngine(seed, rank, device) for _ in range(2))
             quantize = "fp8-block" if "fp8" in FORMATS[seed % 3] else None
             with changeover.Receiver(module, tmp_path / str(seed), quantize=quantize) as receiver:

@@ -57,12 +57,13 @@ def _widened(values: tl.tensor) -> tl.tensor:
 def _divided(values: tl.tensor, scale: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """Rounded as IEEE division is. A product with the reciprocal is not, until its remainder corrects it."""
     if NATIVE:  # the interpreter's fma rounds twice
-        if (scale > 1e-20) & (scale < 1e20):
-            inverse = tl.div_rn(1.0, scale)
-            rough = values * inverse
-            result = tl.fma(tl.fma(rough, scale, values * -1.0), inverse * -1.0, rough)  # -0 keeps its sign
-        else:
-            result = tl.div_rn(values, scale)
+        # A power of two keeps the reciprocal and the remainder in range.
+        boost = tl.where(scale < 1e-20, 2.0**64, tl.where(scale > 1e20, 2.0**-64, 1.0))
+        scale *= boost
+        inverse = tl.div_rn(1.0, scale)
+        values *= boost
+        rough, finite = values * inverse, tl.where(inverse == 0, 0.0, scale)
+        result = tl.fma(tl.fma(rough, finite, values * -1.0), inverse * -1.0, rough)  # -0 keeps its sign
     else:
         result = tl.div_rn(values, scale)
     return result

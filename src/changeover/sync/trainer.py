@@ -162,8 +162,10 @@ class TrainerRank:
         if changed:  # the devices may be others now
             trained = self._devices.mark(board.timeout, all_streams=not self._settled)
         trained.wait(board.tick)
-        with self._devices.current():
-            digests = self._digests.take(self._readable, self._devices, board) if self._digests else {}
+        digests = {}
+        if self._digests is not None:
+            with self._devices.current():
+                digests = self._digests.take(self._readable, self._devices, board)
         changed |= self._steady.update(digests)
         if self._devices.gpus:
             board.hurry()
