@@ -16,6 +16,7 @@ FIELDS = 26
     20 to 25   the left factor's row and sum strides; the right's column and sum strides; rank; scale's bits
 """
 _FIELDS, _BLOCK = tl.constexpr(FIELDS), tl.constexpr(BLOCK)
+_CONVERT = tl.constexpr("{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, 0f00000000, $1; cvt.u32.u16 $0, t; }")
 
 
 @triton.jit
@@ -82,9 +83,16 @@ def _rounded(values: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """The bits of the nearest finite FP8. GPUs before Ada have no instruction for it."""
-    if NATIVE:
+def _e4m3(values: tl.tensor, NATIVE: tl.constexpr, SINGLY: tl.constexpr) -> tl.tensor:
+    """The bits of the nearest finite FP8. GPUs before Ada have no instruction for it.
+
+    The instruction converts a pair. ptxas 12.8 loses a pair that is both packed with another and taken apart,
+    as in the checksum of an aligned merge. SINGLY, there is nothing to take apart.
+    """
+    if NATIVE and SINGLY:
+        wide = tl.inline_asm_elementwise(_CONVERT, "=r,r", [values], tl.uint32, is_pure=True, pack=1)
+        result = wide.to(tl.uint8)
+    elif NATIVE:
         result = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         size = tl.minimum(tl.abs(values), 448.0)
@@ -166,7 +174,7 @@ def run_blocks(
                 scale = tl.where(scale == 0, 1.0, scale)
             else:
                 scale = tl.load(place)
-            result = _e4m3(_divided(values, scale, NATIVE), NATIVE)
+            result = _e4m3(_divided(values, scale, NATIVE), NATIVE, MODE == "sum" and MERGES and ALIGNED)
         if MODE == "store":
             tl.store(target, result, mask=inside)
             if SCALES == "found":
