@@ -1,38 +1,76 @@
-"""One engine rank's first contact with DeepSeek-V3 on 256 GPUs: python -m benchmarks.large_plan
+"""One engine rank's first contact with DeepSeek-V3 on 256 GPUs: python -m benchmarks.large_plan [--sglang]
 
-It decodes all trainer ranks' layouts, traces a loader on meta tensors, and plans its copies. The
-trainer and the loader are those that `changeover plan` describes.
+It decodes all trainer ranks' layouts, traces a loader, and plans its copies. By default the loader is the one
+that `changeover plan` describes, at full size on meta tensors. With --sglang, run in that lane's environment,
+it is SGLang's own, and the trace is checked too. The model then has every tensor, but narrow, and TP is 1.
 """
 
+import json
 import resource
+import socket
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import msgspec
 
+from changeover.cli.bench.job import PRESETS
 from changeover.cli.layouts import parse_layout
 from changeover.cli.plan import engines, trainers
 from changeover.cli.plan.model import Model
 from changeover.layout.records import Layout
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import plan, wanted_pieces
+from changeover.plan.planner import choose_remote, plan, wanted_pieces
+from changeover.sync.destination import Destination
 
-GPUS = 256
+GPUS, PER_HOST = 256, 8
+NARROW = {
+    "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "vocab_size": 256,
+    "num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32,
+    "architectures": ["DeepseekV3ForCausalLM"], "dtype": "bfloat16", "max_position_embeddings": 128,
+    "rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64},
+}  # fmt: skip
+
+
+def described():
+    model = Model("deepseek-v3", None, False)
+    engine = engines.Described(model, parse_layout("sglang:tp=16", engines.KINDS, "", GPUS), GPUS)
+    return model, lambda manifest: wanted_pieces(manifest, engine.layout(0))
+
+
+def sglang():
+    from tests.lanes.sglang import sweep
+
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        sweep.RANKS, port = 1, sock.getsockname()[1]
+    sweep.start(0, port)
+    with tempfile.TemporaryDirectory() as folder:
+        config = json.loads(PRESETS["deepseek-v3"].read_text()) | NARROW | sweep.DEEPSEEK
+        Path(folder, "config.json").write_text(json.dumps(config))
+        model, host = Model(folder, None, False), sweep.load(folder, {"load_format": "dummy"})
+    return (
+        model,
+        lambda manifest: Destination(host.module, host.load_weights, manifest, (), lambda: None).pieces,
+    )
+
+
+def peak_gib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def main():
-    model = Model("deepseek-v3", None, False)
+    model, pieces_for = sglang() if "--sglang" in sys.argv else described()
     trainer = parse_layout("megatron:pp=16,ep=16,first=4,last=1", trainers.KINDS, "", GPUS)
-    engine = engines.Described(model, parse_layout("sglang:tp=16", engines.KINDS, "", GPUS), GPUS)
     message = msgspec.msgpack.encode([rank.layout for rank in trainers.ranks_of(model, trainer, GPUS)])
-    start = time.perf_counter()
+    before, start = peak_gib(), time.process_time()
     manifest = Manifest.of(msgspec.msgpack.decode(message, type=list[Layout]))
-    copies = plan(
-        manifest, wanted_pieces(manifest, engine.layout(0)), lambda rank, *_: (rank > 0) + (rank > 7)
-    )
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    count = sum(map(len, copies.values()))
+    remote = choose_remote(manifest, range(PER_HOST), 0)
+    copies = plan(manifest, pieces_for(manifest), lambda rank, *_: (rank > 0) + (rank >= PER_HOST), 0, remote)
+    seconds, count = time.process_time() - start, sum(map(len, copies.values()))
     print(f"{len(message) / 1e6:.1f} MB of layouts; {count:,} copies from {len(copies)} ranks")
-    print(f"{seconds:.1f} s (target 30), and the process peaks at {peak:.2f} GiB (target 2)")
+    print(f"{seconds:.1f} s of a core (target 30)")
+    print(f"The process peaks at {peak_gib():.2f} GiB, from {before:.2f} (target 2)")
 
 
 if __name__ == "__main__":

@@ -75,6 +75,7 @@ def test_the_network_and_its_bound(plan):
     assert found["network_bytes"] == 3 * (layer + TABLE + NORM)
     assert found["estimated_seconds"]["sync"] == pytest.approx(found["network_bytes"] / 1e6)
     assert max(found["sent"][6:]) < 1.05 * min(found["sent"][6:])  # its two ranks share the work
+    assert (found["network_peers"], found["network_memory"]) == (6, (16 + 6 * 32) << 20)
 
 
 def test_memory(plan):

@@ -104,6 +104,10 @@ class Demand(NamedTuple):
     on_cpu: bool
 
 
+def default_budget(load: int, most: int) -> int:
+    return min(most, max(load // 4, _SMALL_RING_BYTES))
+
+
 def slot_sizes(demands: Sequence[Demand], budgets: Mapping[int, int | None]) -> list[int]:
     """The largest slots with which no station exceeds its budget.
 
@@ -119,7 +123,7 @@ def slot_sizes(demands: Sequence[Demand], budgets: Mapping[int, int | None]) -> 
             most[station] = max(most.get(station, 0), HOST_RING_BYTES if on_cpu else GPU_RING_BYTES)
 
     def share(nbytes: int, station: int) -> int:
-        budget = budgets.get(station) or min(most[station], max(load[station] // 4, _SMALL_RING_BYTES))
+        budget = budgets.get(station) or default_budget(load[station], most[station])
         # Every stream needs one aligned unit, however short it is. The rest is divided.
         spare = max(budget // SLOTS - ALIGNMENT * count[station], 0)
         size = ALIGNMENT + spare * nbytes // load[station]

@@ -83,6 +83,7 @@ def plan(
         manifest = Manifest.of([rank.layout for rank in ranks])
         found = traffic.measure(manifest, described.layout, described.tp, gpus, gpus_per_host, advance)
     links, total = estimate.links_of(found, hardware), sum(tensor.nbytes for tensor in shapes.tensors)
+    peers, kept = estimate.network_needs(found, gpus_per_host)
     outcome = estimate.Outcome(
         model=model,
         tensors=len(shapes.tensors),
@@ -94,6 +95,8 @@ def plan(
         links=links,
         network_bytes=max((link.bytes for link in links if link.name.startswith("network")), default=0),
         network_lower_bound=found.bound,
+        network_peers=peers,
+        network_memory=kept,
         memory=memory,
         estimated_seconds=estimate.times_of(found, ranks, total, hardware),
     )

@@ -37,6 +37,12 @@ def text(outcome: Outcome) -> str:
         f"Memory on the fullest GPU, beside the reserve of {gigabytes(hardware.reserve)}",
     ]
     lines += [f"  {phase:28}{gigabytes(nbytes):>12}" for phase, nbytes in memory.phases.items()]
+    if outcome.network_peers:
+        lines.append(
+            f"  Of the reserve, rings and {outcome.network_peers} NCCL peers take an estimated "
+            f"{gigabytes(outcome.network_memory)}"
+            + (": raise it." if outcome.network_memory > hardware.reserve else ".")
+        )
     if memory.phases["train"] > hardware.gpu_memory - hardware.reserve:
         lines.append(
             "  Training doesn't fit, even before activations, unless the optimizer stays on the host."

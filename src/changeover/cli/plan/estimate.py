@@ -9,6 +9,11 @@ import numpy as np
 from changeover.cli.plan.traffic import Traffic
 from changeover.cli.plan.trainers import Rank
 from changeover.errors import ChangeoverError
+from changeover.plan.feeds import MAX_PEERS
+from changeover.plan.routes import GPU_RING_BYTES, default_budget
+
+_PEER_BYTES = 32 << 20
+"""An estimate of NCCL's buffers: its default of 4 MiB, for four channels in each direction."""
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +66,9 @@ class Outcome(msgspec.Struct, kw_only=True):
     """The busiest of each kind, the slowest first."""
     network_bytes: int
     network_lower_bound: int
+    network_peers: int
+    network_memory: int
+    """An estimate of what rings and NCCL keep on a GPU. It comes out of the reserve."""
     memory: Memory
     estimated_seconds: Times
 
@@ -106,6 +114,18 @@ def memory_of(
         gpu_memory_utilization=share,
         pinned_per_host=max(sum(kept[start : start + per_host]) for start in range(0, len(kept), per_host)),
     )
+
+
+def network_needs(traffic: Traffic, per_host: int) -> tuple[int, int]:
+    """The most NCCL peers that a rank has, and the bytes that they and its rings take."""
+    host = np.arange(len(traffic.matrix)) // per_host
+    crossing = traffic.matrix * (host[:, None] != host)
+    both_ways = crossing + crossing.T
+    peers = int(np.count_nonzero(both_ways, axis=1).max())
+    if peers > MAX_PEERS:
+        peers = int(np.count_nonzero(traffic.across + traffic.across.T, axis=1).max())
+    rings = default_budget(int(both_ways.sum(1).max()), GPU_RING_BYTES) if peers else 0
+    return peers, rings + peers * _PEER_BYTES
 
 
 def links_of(traffic: Traffic, hardware: Hardware) -> list[Link]:
