@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import changeover
 
-_context = multiprocessing.get_context("forkserver")
+context = multiprocessing.get_context("forkserver")
 PRELOADED = [
     "tests.support.processes",
     "changeover.sync.sender",
@@ -28,12 +28,12 @@ PRELOADED = [
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
 ]
-_context.set_forkserver_preload(PRELOADED)
+context.set_forkserver_preload(PRELOADED)
 
 
 def preload(module):
     """Before the first `run`: import this once, and not on every rank."""
-    _context.set_forkserver_preload([*PRELOADED, module])
+    context.set_forkserver_preload([*PRELOADED, module])
 
 
 @dataclass
@@ -78,9 +78,9 @@ def run(*sides, timeout=240):
         try:
             for index, side in enumerate(sides):
                 for rank in range(side.size):
-                    ours, theirs = _context.Pipe()
+                    ours, theirs = context.Pipe()
                     arguments = cloudpickle.dumps(side), rank, f"{directory}/{index}", theirs
-                    processes.append(_context.Process(target=_main, args=arguments))
+                    processes.append(context.Process(target=_main, args=arguments))
                     processes[-1].start()
                     theirs.close()
                     pipes[ours] = index, rank

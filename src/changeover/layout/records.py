@@ -89,6 +89,13 @@ class Layout(Record, frozen=True):
     tensors: dict[str, Spec]
     pieces: list[Piece]
 
+    def without_absent(self) -> "Layout":
+        """Under FSDP every rank knows every expert's tensors, and holds a few. One rank can name the rest."""
+        held = {piece.tensor for piece in self.pieces}
+        return Layout(
+            {n: spec for n, spec in self.tensors.items() if n in held or 0 in spec.shape}, self.pieces
+        )
+
 
 @cache
 def dtype_name(dtype: torch.dtype) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import Box
@@ -11,6 +12,8 @@ from changeover.layout.records import Layout, Piece, Spec
 
 MAX_DIMENSIONS = 16
 MAX_ELEMENTS = 1 << 40
+MAX_TENSORS = 1 << 20
+MAX_PIECES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,11 @@ class Manifest:
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> "Manifest":
+        _check_count("shards", sum(len(layout.pieces) for layout in layouts), MAX_PIECES)
         tensors: dict[str, Spec] = {}
         holders: dict[str, dict[Box, list[tuple[int, Piece]]]] = defaultdict(dict)
         for rank, layout in enumerate(layouts):
+            _check_count("tensors", len(layout.tensors), MAX_TENSORS)
             for name, spec in layout.tensors.items():
                 known = tensors.setdefault(name, spec)
                 if known is spec:
@@ -39,12 +44,14 @@ class Manifest:
                         f"{spec.dtype} {list(spec.shape)} on trainer rank {rank}; a plain tensor counts as "
                         "a whole one, so give shards as DTensors"
                     )
+            _check_count("tensors", len(tensors), MAX_TENSORS)
             for piece in layout.pieces:
                 holders[piece.tensor].setdefault(piece.box, []).append((rank, piece))
 
         first_names: dict[object, str] = {}
         aliases = {}
         for name, boxes in holders.items():
+            _check_boxes(name, tensors.get(name), boxes)
             memory = tuple((r, p.box, p.view, p.delta) for replicas in boxes.values() for r, p in replicas)
             if (first_name := first_names.setdefault((tensors[name], memory), name)) != name:
                 aliases[name] = first_name
@@ -70,6 +77,29 @@ def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:
                     f"{name} holds different values on trainer ranks {other} and {rank}; a plain tensor "
                     "counts as a whole one, so give shards as DTensors, or make the replicas equal"
                 )
+
+
+def _check_count(things: str, count: int, most: int) -> None:
+    if count > most:
+        raise ChangeoverError(
+            f"the trainer has {count:,} {things}, and the limit is {most:,}; send fewer from each Sender"
+        )
+
+
+def _check_boxes(name: str, spec: Spec | None, boxes: Collection[Box]) -> None:
+    if spec is None or not all(_lies_in(spec.shape, box) for box in boxes):
+        raise ChangeoverError(
+            f"a shard of {name:.200} lies outside it; "
+            "check that both sides run the same release of changeover"
+        )
+
+
+@lru_cache(maxsize=4096)
+def _lies_in(shape: tuple[int, ...], box: Box) -> bool:
+    return len(box) == len(shape) and all(
+        start >= 0 and count > 0 and step > 0 and start + (count - 1) * step < length
+        for (start, count, step), length in zip(box, shape, strict=True)
+    )
 
 
 def _check_size(name: str, spec: Spec) -> None:

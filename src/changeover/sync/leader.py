@@ -47,8 +47,9 @@ class Leader:
     def send(self, version: int | None) -> m.Finish:
         meeting = self.roster.meet()
         ranks = Conference(self._own.answer, self._board, meeting)
-        self._board.vital = meeting.trainers
+        self._board.vital, self._board.referee = meeting.trainers, True
         try:
+            self._board.tick()
             finish = self._sync(ranks, self._agree(version, meeting))
         except BaseException as error:
             reason = reason_for(error, "trainer rank 0")
@@ -57,7 +58,7 @@ class Leader:
                 peer.send(m.Failed(reason))
             raise
         finally:
-            self._board.vital = []
+            self._board.vital, self._board.referee = [], False
         for peer in ranks.trainers:
             peer.send(finish)
         return finish
@@ -183,7 +184,7 @@ class Leader:
             host: n
             for n, host in enumerate(dict.fromkeys([*(o.contact.host for o in offers), *homes.values()]))
         }
-        ranks.tell_engines(lambda peer: m.Offers(plan.name, plan.readers[peer], encoded, hosts[homes[peer]]))
+        ranks.tell_engines(lambda peer: m.Offers(plan.name, plan.readers[peer], hosts[homes[peer]], encoded))
         needs = ranks.hear_engines(m.Needs)
         unused = {}
         for replica in ranks.replicas:

@@ -11,13 +11,20 @@ from functools import partial
 from changeover.errors import ChangeoverError
 from changeover.transport import sockets
 from changeover.transport.address import TOKEN, cannot_listen, is_tcp, join, resolve, split
+from changeover.transport.janitor import Janitor
+
+
+def _remove(directory: str, janitor: Janitor, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child, as it exits
+        shutil.rmtree(directory, ignore_errors=True)
+        janitor.dismiss()
 
 
 def reserve(address: str | None, token: str | None) -> tuple[str, str | None, Callable[[], None]]:
     """The address and token to tell everyone, and how to give the address up."""
     if address is None:
         directory = tempfile.mkdtemp(prefix="changeover-")
-        return directory, None, partial(shutil.rmtree, directory, ignore_errors=True)
+        return directory, None, partial(_remove, directory, Janitor(directory), os.getpid())
     if not is_tcp(address):
         raise ChangeoverError(f"The address is {address!r:.200}. Give tcp://HOST:PORT, or none on one host.")
     if token is not None and not (isinstance(token, str) and token):

@@ -220,7 +220,7 @@ class TrainerRank:
             if device not in self._probes:
                 self._probes[device] = make_probe(device)
         return Offer(
-            layout=source.layout,
+            layout=source.layout.without_absent() if settings.rank else source.layout,
             devices=[self._devices.names.get(device, HOST) for device in source.devices],
             shareable=[buffer in shareable for buffer in range(len(source.devices))],
             tables={name: source.tables[device] for name, device in self._devices.named.items()},

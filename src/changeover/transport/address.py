@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from changeover.errors import ChangeoverError
 from changeover.transport import sockets
+from changeover.transport.janitor import Janitor
 from changeover.transport.messages import Contact
 from changeover.transport.switchboard import Switchboard
 
@@ -80,7 +81,8 @@ class Directory(Address):
 
     def __init__(self, path: str | os.PathLike[str], timeout: float) -> None:
         super().__init__(timeout, "", b"")
-        self._directory, self._rank = Path(path).absolute(), -1
+        self._directory, self._rank = Path(path).absolute(), 0
+        self._janitor: Janitor | None = None
         try:
             self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         except (OSError, ValueError) as error:
@@ -110,7 +112,7 @@ class Directory(Address):
                     "close it, or give each job an address of its own"
                 )
         try:
-            self._remove(rank)  # left by a process that was killed
+            self._remove(rank)  # left when a whole container was killed
             with self._path(rank) as path:
                 self.board.listen(sockets.listening(socket.socket(socket.AF_UNIX), path))
                 os.chmod(path, 0o600)
@@ -119,11 +121,12 @@ class Directory(Address):
             raise ChangeoverError(
                 f"can't listen in {self} ({error.strerror}); give a local directory that you can write to"
             ) from error
-        self._rank = rank
+        self._rank, self._janitor = rank, Janitor(f"{self}/trainer-{rank}.sock")
 
     def close(self) -> None:
-        if self._rank >= 0:
+        if self._janitor is not None:
             self._remove(self._rank)
+            self._janitor.dismiss()
         super().close()
 
     @contextlib.contextmanager

@@ -74,7 +74,10 @@ class Hello(Message, frozen=True):
 
 
 class Pulse(Message, frozen=True):
-    """The sender is making progress, or is waiting with a deadline of its own."""
+    """The sender is alive."""
+
+    busy: bool
+    """It has worked since its last pulse, and not just waited."""
 
 
 class Bye(Message, frozen=True):
@@ -154,10 +157,10 @@ class Offer(Message, frozen=True):
 class Offers(Message, frozen=True):
     plan: str
     reader: Rank
-    offers: msgspec.Raw
-    """A list of Offer, encoded once for all readers."""
     host: Rank
     """The number of the reader's host."""
+    offers: msgspec.Raw
+    """A list of Offer, encoded once for all readers. It comes last, so that their messages can share it."""
 
 
 class Needs(Message, frozen=True):
@@ -315,4 +318,11 @@ _decoder = msgspec.msgpack.Decoder(
 )  # fmt: skip
 decode = _decoder.decode
 encode = msgspec.msgpack.encode
-decode_offers = msgspec.msgpack.Decoder(list[Offer]).decode
+decode_offers = msgspec.msgpack.Decoder(Annotated[list[Offer], msgspec.Meta(max_length=MAX_RANKS)]).decode
+
+
+def encode_parts(message: Message) -> tuple[bytes, memoryview]:
+    """The encoding in two parts, of which the second is no copy."""
+    if isinstance(message, Offers):
+        return encode(msgspec.structs.replace(message, offers=msgspec.Raw())), memoryview(message.offers)
+    return encode(message), memoryview(b"")

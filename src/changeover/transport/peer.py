@@ -14,7 +14,7 @@ import msgspec
 
 from changeover.errors import ChangeoverError
 from changeover.transport.handshake import Handshake, Refusal
-from changeover.transport.messages import PROTOCOL, Bye, Hello, Message, Pulse, decode, encode
+from changeover.transport.messages import PROTOCOL, Bye, Hello, Message, Pulse, decode, encode_parts
 
 MAX_MESSAGE_BYTES = 1 << 30
 _MAX_HELLO_BYTES = 4096
@@ -35,7 +35,7 @@ class Peer:
         self.turn = 0
         self.inbox: deque[tuple[int, Message]] = deque()
         self.descriptors: deque[int] = deque()
-        self.made = self.heard = time.monotonic()
+        self.made = self.heard = self.worked = time.monotonic()
         self.gone: str | None = None
         """Why the link has ended."""
         self.said_bye = self.refused = self.lapsed = False
@@ -68,17 +68,17 @@ class Peer:
         """Queue a message. The descriptors must stay open until it has been answered."""
         if self.gone:
             return
-        body = encode(message)
-        if len(body) > MAX_MESSAGE_BYTES:
+        body, shared = encode_parts(message)
+        if (length := len(body) + len(shared)) > MAX_MESSAGE_BYTES:
             raise ChangeoverError(
-                f"a message to {self.name} has {len(body)} bytes, over the limit of {MAX_MESSAGE_BYTES}; "
+                f"a message to {self.name} has {length} bytes, over the limit of {MAX_MESSAGE_BYTES}; "
                 "send fewer tensors from each Sender"
             )
-        frame = memoryview(_HEADER.pack(len(body), self.turn) + body)
+        frame = memoryview(_HEADER.pack(length, self.turn) + body)
         for start in range(0, len(descriptors), _FDS_PER_CALL):
             self._outbox.append((frame[:1], descriptors[start : start + _FDS_PER_CALL]))
             frame = frame[1:]
-        self._outbox.append((frame, ()))
+        self._outbox.extend((part, ()) for part in (frame, shared) if part)
         self.flush()
 
     def flush(self) -> None:
@@ -169,6 +169,8 @@ class Peer:
             self.said_bye = True
         elif not isinstance(message, Pulse):
             self.inbox.append((turn, message))
+        if turn == self.turn and (not isinstance(message, Pulse) or message.busy):
+            self.worked = self.heard
 
     def head(self) -> Message | None:
         """The next message of this turn."""

@@ -1,7 +1,8 @@
 """All of a rank's links, and every wait on them.
 
 A rank that is working or waiting sends pulses. So silence means a rank that is stuck, stopped or absent,
-and `timeout` measures only that, however long the work takes.
+and `timeout` measures only that, however long the work takes. Pulses also say whether their sender has
+worked, so that the leader can end a sync in which everyone waits.
 """
 
 import contextlib
@@ -20,6 +21,8 @@ from changeover.transport.peer import Peer
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 _SPIN_SECONDS = 0.1
+_STANDSTILL_TIMEOUTS = 3
+"""Longer than any other wait, since those can name a cause."""
 _MAX_STRANGERS = 256
 _STRANGER_SECONDS = 10
 
@@ -63,10 +66,12 @@ class Switchboard:
         """If one of these fails, every wait fails."""
         self.watch: Callable[[], None] | None = None
         """Runs in every wait, and may end it by raising."""
+        self.referee = False
+        """Whether waits fail when no rank has worked for long."""
         self._listeners: dict[int, socket.socket] = {}
         self._bell: tuple[socket.socket, ...] = ()
         self._interval = min(timeout / 4, 0.1)
-        self._started = self._next_pulse = self._spin_until = 0.0
+        self._started = self._next_pulse = self._spin_until = self._worked = 0.0
 
     def start(self) -> None:
         """Begin a call. Silence before it doesn't count."""
@@ -123,11 +128,23 @@ class Switchboard:
 
     def tick(self) -> None:
         """Show that this rank is making progress. Cheap enough for inner loops."""
-        now = time.monotonic()
+        self._worked = now = time.monotonic()
         if now >= self._next_pulse:
-            self._next_pulse = now + self._interval
-            for peer in self.peers:
-                peer.flush() if peer.backlog else peer.send(Pulse())
+            self._pulse(now)
+
+    def _pulse(self, now: float) -> None:
+        pulse = Pulse(busy=self._worked >= self._next_pulse - self._interval)
+        self._next_pulse = now + self._interval
+        for peer in self.peers:
+            peer.flush() if peer.backlog else peer.send(pulse)
+
+    def _look_for_standstill(self, now: float) -> None:
+        limit = _STANDSTILL_TIMEOUTS * self.timeout
+        if now - max(self._started, self._worked, *(peer.worked for peer in self.peers)) > limit:
+            raise PeerError(
+                f"every rank is alive, but all have been waiting for each other for {limit:g} s; check that "
+                "both sides run the same release of changeover, and sync again"
+            )
 
     def pump(self, seconds: float) -> None:
         """Move messages both ways, waiting up to `seconds` for something to happen."""
@@ -198,7 +215,9 @@ class Switchboard:
     def drive(self, tasks: Sequence[Task]) -> None:
         """Until all are done. Each must give up by a deadline."""
         while tasks := [task for task in tasks if not task.done]:
-            if not sum(task.advance() for task in tasks):
+            if sum(task.advance() for task in tasks):
+                self.tick()
+            else:
                 self.idle(min((task.pause for task in tasks if task.pause is not None), default=None))
 
     def idle(self, seconds: float | None = None) -> None:
@@ -208,7 +227,10 @@ class Switchboard:
                 raise PeerError(reason)
         if self.watch is not None:
             self.watch()
-        self.tick()
+        if (now := time.monotonic()) >= self._next_pulse:
+            self._pulse(now)
+            if self.referee:
+                self._look_for_standstill(now)
         if seconds is None:
             seconds = 0 if time.monotonic() < self._spin_until else self._interval
         self.pump(seconds)

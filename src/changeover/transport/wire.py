@@ -7,6 +7,7 @@ an engine's, and leaves the groups of both alone. Whatever may block runs on the
 import contextlib
 import os
 import queue
+import resource
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,11 +18,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from changeover.errors import describe
+from changeover.errors import ChangeoverError, describe
 from changeover.transport.address import own_ip
 from changeover.transport.switchboard import Severed, Switchboard
 
 _ABORT_SECONDS = 10
+_SPARE_DESCRIPTORS = 32
 _GREETING, _NEVER_SENT, _FIRST_TAG = 0, 1, 2
 # Torch's watchdog would end this process when a peer dies. With these it starts none, and we watch instead.
 _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
@@ -72,6 +74,7 @@ class Wire:
         board: Switchboard,
     ) -> None:
         """It starts to join at once, and needs `trade` until it has."""
+        _require_descriptors(_SPARE_DESCRIPTORS + 2 * len(peers))
         self._name, self._device, self._ring = name, device, board.bell()
         self._ranks = {station: rank for rank, station in enumerate(members)}
         self._own, self._peers = own, sorted(peers)
@@ -204,6 +207,15 @@ class Wire:
                 with contextlib.suppress(RuntimeError):
                     never = self._group.recv([torch.empty(1, device="cpu")], self._ranks[peer], _NEVER_SENT)
                     never.wait(timedelta(milliseconds=1))
+
+
+def _require_descriptors(count: int) -> None:
+    """Gloo ends the process if it runs out while it accepts a connection."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limit < (needed := len(os.listdir("/proc/self/fd")) + count):
+        raise ChangeoverError(
+            f"the network route needs {needed} file descriptors, and the limit is {limit}; raise `ulimit -n`"
+        )
 
 
 def _wait_for(works: list[Any]) -> None:

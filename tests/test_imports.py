@@ -1,0 +1,50 @@
+"""The direction of imports, read from the source, so that those inside functions count too."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import changeover
+
+ORDER = [
+    "errors",
+    "arguments",
+    "layout",
+    "plan",
+    "kernels",
+    "memory",
+    "transport",
+    "sync",
+    "integrations",
+    "cli",
+]
+ROOT = Path(changeover.__file__).parent
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_a_folder_imports_only_those_before_it():
+    upwards = []
+    for path in ROOT.rglob("*.py"):
+        if (own := path.relative_to(ROOT).parts[0].removesuffix(".py")) not in ("__init__", "__main__"):
+            for name in imported(path):
+                package, _, rest = name.partition(".")
+                # The package itself offers `connect`, so it counts as the integrations.
+                other = rest.partition(".")[0] if rest.partition(".")[0] in ORDER else "integrations"
+                if package == "changeover" and ORDER.index(other) > ORDER.index(own):
+                    upwards.append(f"{path.relative_to(ROOT)} imports {name}")
+    assert not upwards
+
+
+def test_the_public_names_load_no_engine_or_framework():
+    code = "import sys; from changeover import *; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    heavy = {"httpx", "megatron", "peft", "ray", "sglang", "transformers", "typer", "verl", "vllm"}
+    assert "changeover.sync.link" in modules.split() and not heavy & set(modules.split())
