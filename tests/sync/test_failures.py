@@ -16,6 +16,7 @@ import changeover
 from changeover.sync.engine import EngineRank
 from changeover.sync.trainer import TrainerRank
 from changeover.transport.intake import Intake
+from changeover.transport.peer import Peer
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, overwrite, poison, step
 
@@ -187,6 +188,23 @@ def test_an_engine_may_poll_with_a_short_timeout(address, route):
         assert not sender.send().planned
         assert polled.result().version == 2
     assert_same(model, weights)
+
+
+@pytest.mark.parametrize("message", ["Hello", "Ready"])
+def test_an_engine_that_is_interrupted_as_it_calls_in_takes_the_next_sync(address, monkeypatch, message):
+    send = Peer.send
+
+    def interrupted(self, sent, *descriptors):
+        if type(sent).__name__ == message:
+            raise KeyboardInterrupt
+        send(self, sent, *descriptors)
+
+    sender = changeover.Sender(checkpoint(SPEC, 1), address, timeout=20)
+    with sender, changeover.Receiver(module(), address, timeout=20) as receiver:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Peer, "send", interrupted)
+            receiver.receive()
+        assert step(sender, receiver)[1].version == 1
 
 
 def test_a_retry_is_not_failed_by_the_sync_that_the_engine_missed(address):

@@ -27,6 +27,7 @@ class Follower:
         self._leader: Peer | None = None
         self._standing = False
         """We said Ready and gave up waiting, without taking it back."""
+        self._announced = False
 
     def follow(self, ready: Ready, answer: Callable[[Message], Message], last: type[M]) -> M:
         joined = False
@@ -42,7 +43,9 @@ class Follower:
         except BaseException as error:
             # An engine may call receive() in a loop with a short timeout. If it withdrew each time, a sync
             # that began between two calls would fail. This way the next call takes it up.
-            self._standing = not joined and self._hello.role == "engine"
+            if self._leader is not None and not self._announced:  # interrupted: the leader may be half told
+                self._board.drop(self._leader)
+            self._standing = not joined and self._announced and self._hello.role == "engine"
             if self._leader is not None and not self._standing:
                 self._leader.send(Failed(reason_for(error, self.name)))
             raise
@@ -64,6 +67,7 @@ class Follower:
         def announce(leader: Peer) -> None:
             leader.turn += 1
             leader.send(ready)
+            self._announced = True
 
         def joined() -> Peer | None:
             nonlocal lost
@@ -80,6 +84,7 @@ class Follower:
                     self._on_loss()
                 leader = None
             elif leader is None and (sock := self._address.connect(0)) is not None:
+                self._announced = False
                 leader = self._leader = board.add(sock, "trainer rank 0")
                 leader.send(self._hello)
                 announce(leader)
@@ -102,6 +107,7 @@ class Follower:
         if standing and self._leader is not None:
             self._leader.read()
             standing = not any(isinstance(message, Failed) for _, message in self._leader.inbox)
+        self._announced = standing
         if self._leader is not None and not standing:
             announce(self._leader)
         return board.wait(joined, poll=0.02)
