@@ -1,6 +1,7 @@
 """PEFT trainers, against PEFT's own merge."""
 
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -221,6 +222,23 @@ def test_fsdp2_with_adapters_on_fused_experts(address, device):
                 assert_same(engine.state_dict(), merged(train(build(), version)))
 
     run(Side(send, 3), Side(serve))
+
+
+def test_a_rank_that_dies_while_adapters_are_gathered_is_named_before_any_write(address):
+    def send(rank):
+        model = fully_shard(lora(), mesh=init_device_mesh("cpu", (2,)))
+        if rank == 1:
+            torch.distributed.all_reduce = lambda *arguments, **options: os._exit(1)
+        with Sender(model, address) as sender, fails("trainer rank 1"):
+            sender.send()
+
+    def serve(rank):
+        with Receiver(Net(), address) as receiver:
+            with fails("trainer rank 1"):
+                receiver.receive()
+            assert not receiver.broken
+
+    run(Side(send, 2, dying=1), Side(serve))
 
 
 def convolution():
