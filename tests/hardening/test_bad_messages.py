@@ -1,6 +1,7 @@
 """A peer that has been let in sends nonsense. Memory is capped, and so is time."""
 
 import contextlib
+import faulthandler
 import os
 import random
 import re
@@ -83,6 +84,7 @@ def test_any_one_field_of_any_message_may_be_nonsense(address, route):
         while attempt(address, route, lambda plain: kinds.append(plain["type"]))[0]:
             pass  # the first sync of a process can be slower than this short timeout
         for seed in range(CASES):
+            faulthandler.dump_traceback_later(60, exit=True)
             rng = random.Random(seed)
             due = [rng.choice(sorted(set(kinds)))]
 

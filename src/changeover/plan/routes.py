@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
 
 from changeover.layout.records import Record
 
@@ -18,14 +20,15 @@ ALIGNMENT = 16
 GPU_RING_BYTES = 1 << 30
 HOST_RING_BYTES = 64 << 20
 _SMALL_RING_BYTES = 16 << 20
+Aligned = Annotated[int, msgspec.Meta(ge=0, le=1 << 44, multiple_of=ALIGNMENT)]
 _NEAREST_FIRST = ("direct", "staged", "relay", "host", "network")
 
 
 class Stream(Record, frozen=True, kw_only=True):
     """Bytes that pass through a ring, one slot in each round."""
 
-    nbytes: int
-    slot: int = 0
+    nbytes: Aligned
+    slot: Aligned = 0
 
     @property
     def rounds(self) -> int:

@@ -49,7 +49,15 @@ def _send(address: str, source: int, device: "torch.device", timeout: float) -> 
         return [route for report in (first, sender.send()) for route in report.routes]
 
 
-def _receive(address: str, source: int, device: "torch.device", timeout: float) -> list[str]:
+def _send_by_network(address: str, source: int, device: "torch.device", timeout: float) -> None:
+    import changeover
+
+    model = {"weight": _weights(source, 3, device)}
+    with changeover.Sender(model, address, timeout=timeout, route="network") as sender:
+        sender.send()
+
+
+def _receive(address: str, source: int, device: "torch.device", timeout: float, *versions: int) -> None:
     import torch
 
     import changeover
@@ -57,11 +65,10 @@ def _receive(address: str, source: int, device: "torch.device", timeout: float) 
     module = torch.nn.Module()
     module.register_buffer("weight", _weights(source, 0, device))
     with changeover.Receiver(module, address, timeout=timeout) as receiver:
-        for version in (1, 2):
+        for version in versions:
             receiver.receive()
             if not module.get_buffer("weight").equal(_weights(source, version, device)):
                 raise changeover.ChangeoverError("the weights arrived changed")
-    return []
 
 
 def main() -> None:
@@ -82,7 +89,13 @@ def main() -> None:
         try:
             if seen:
                 torch.cuda.set_device(device)
-            routes = (_send if sends else _receive)(address, source, device, trial.timeout)
+            routes, rest = [], (source, device, trial.timeout)
+            if sends:
+                routes = _send(address, *rest)
+            else:
+                _receive(address, *rest, 1, 2)
+            if turn == 1 % count:  # NCCL is slow to start, so each GPU tries it only with the next
+                _send_by_network(address + "n", *rest) if sends else _receive(address + "n", *rest, 3)
             channel.send(Outcome(source, target, routes))
         except Exception as error:
             channel.send(Outcome(source, target, [], describe(error)))
