@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from changeover.errors import ChangeoverError
-from changeover.kernels.program import Checksummer, checksummer
+from changeover.kernels.program import Checksummer, digester
 from changeover.layout.records import View, storage_at
 from changeover.memory import swap
 from changeover.memory.chunk import Chunk, NoRoom, chunk_at, round_up
@@ -131,7 +131,7 @@ class Tag:
             words = chunk.used // 4
             views = [View(0, "int32", start, (0, 1)) for start in range(0, words, MAX_ELEMENTS)]
             copies = [Copy((), 1, min(MAX_ELEMENTS, words - view.offset), view, view) for view in views]
-            self._summers[chunk] = checksummer(chunk.device, copies, read_back=False)
+            self._summers[chunk] = digester(chunk.device, copies)
             self._summers[chunk].bind(np.array([chunk.address], dtype=np.int64), _NOWHERE)
         self._summers[chunk].run(0, _nothing)
         return self._summers[chunk].checksums().tobytes()
