@@ -310,11 +310,13 @@ class EngineRank:
             self._held.doubt()
         self._destination.before_copies()
         feeds: list[Task] = [self._station.step(go.readers)] if self._station else []
-        self._intake.run(feeds + ([self._tapping.drain()] if self._tapping else []))
+        drains = self._intake.run(feeds + ([self._tapping.drain()] if self._tapping else []))
         if self._held is not None:
             self._held.record(self._destination.addresses, self._devices, self._board)
         self._destination.after_copies()
         self._devices.wait(self._board.tick, self._board.timeout)
+        for drain in drains:
+            drain.confirm()
         self._intake.give_back()
         self._destination.release()
         return self.written

@@ -135,9 +135,11 @@ class Leader:
     def _write(self, ranks: Conference, plan: _Plan) -> list[m.Written]:
         if plan.merges or plan.exchange:
             measured = ranks.ask_trainers(lambda _: m.Measure(), m.Maxima)
-        if plan.exchange:
+        if plan.exchange and ranks.setback is None:
             maxima = plan.exchange.combine([answer.maxima for answer in measured])
             ranks.ask_trainers(lambda rank: m.Maxima(maxima[rank]), m.Planned)
+        if ranks.setback is not None:  # a rank that is stranded has let go of what Go would read
+            return []
         go = m.Go([plan.readers[peer] for peer in ranks.engines()])
         ranks.tell_engines(lambda _: go)
         ranks.ask_trainers(lambda _: go, m.Sent)

@@ -107,6 +107,7 @@ class TrainerRank:
                 self._locate(self._addresses)
                 return Planned({})
             case Measure() if self._workspace is not None:
+                self._board.watch = None  # a Cut would leave the trainer's collectives half done
                 return Maxima(self._workspace.measure())
             case Maxima() if self._workspace is not None:
                 self._workspace.scale(request.maxima)

@@ -86,10 +86,10 @@ class Intake:
                 for window in windows:
                     window.shut()
 
-    def run(self, feeds: Sequence[Task]) -> None:
+    def run(self, feeds: Sequence[Task]) -> list[Drain]:
         """One step's copies, and their verification. On a GPU, unverified copies may still be in flight.
 
-        `feeds` are the tasks that receive and unpack this rank's.
+        `feeds` are the tasks that receive and unpack this rank's. Returns the drains, to be confirmed.
         """
         board = self._board
         # Two processes take turns on a GPU, and each turn costs time. So where the trainer is taking its
@@ -101,15 +101,19 @@ class Intake:
                 pass
         for program in self._direct:
             program.run(0, board.tick)
-        vital = board.vital
+        vital, tasks = board.vital, [*feeds, Drain(board, self._devices, self._staged, PeerError)]
         # Only its data link tells us if a trainer rank on another host has been cut off from this one.
         board.vital = vital + [self._links[rank] for rank in {x.rank for x in self._copies if x.fed}]
         try:
-            board.drive([*feeds, Drain(board, self._devices, self._staged, PeerError)])
+            board.drive(tasks)
         finally:
             board.vital = vital
+        drains = [task for task in tasks if isinstance(task, Drain)]
         if self._summers:
+            for drain in drains:  # that would be the cause of a wrong checksum
+                drain.confirm()
             self._verify(sums)
+        return drains
 
     def close(self) -> None:
         self._imports.close()

@@ -182,6 +182,11 @@ class Peer:
     def compatible(self) -> bool:
         return self.hello is not None and self.hello.protocol == PROTOCOL
 
+    def hang_up(self) -> None:
+        """Unlike a message, which might have to queue, this is sure to be seen at the peer's next read."""
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self.gone = self.gone or "has been disconnected"
         self.sock.close()

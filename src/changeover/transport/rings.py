@@ -13,7 +13,7 @@ from changeover.plan.copies import Copy
 from changeover.plan.routes import SLOTS, Stream
 from changeover.plan.stream import Rounds, packing, stream_bytes
 from changeover.transport.exports import Ring
-from changeover.transport.messages import Drained, Filled
+from changeover.transport.messages import Drained, Failed, Filled
 from changeover.transport.peer import Peer
 from changeover.transport.switchboard import Switchboard
 
@@ -81,11 +81,18 @@ class Audience:
             if answer is None:
                 return False
             if isinstance(answer, str):
-                self.lost[reader] = answer
+                self._give_up(reader, answer)
                 holding.remove(holder)
             else:
                 self._holding[answer.round].discard((reader, answer.stream))
         return True
+
+    def _give_up(self, reader: int, reason: str) -> None:
+        """Its slots will be overwritten. If it wakes and reads them, it must find out: see `confirm`."""
+        if reader not in self.lost:
+            self.lost[reader] = reason
+            self._links[reader].send(Failed(reason))
+            self._links[reader].hang_up()
 
 
 class Outlet(NamedTuple):
@@ -135,6 +142,13 @@ class Drain:
                 self._give_back()
                 moved = True
         return moved
+
+    def confirm(self) -> None:
+        """Once the copies have ended: raise if a ring's owner gave up on us, and reused slots too early."""
+        for link in {outlet.link for outlet in self._outlets.values() if outlet.rounds > SLOTS}:
+            link.read()
+            if link.gone:
+                raise self._error(self._board.trouble(link, awaited=False))
 
     def _unpack(self, link: Peer, filled: Filled) -> None:
         due = self._due.get((link, filled.stream))

@@ -15,7 +15,7 @@ from changeover.transport.exports import Parcel, Ring, make_probe, process_name
 from changeover.transport.messages import Keys, Probe, Schedule, Taps
 from changeover.transport.peer import Peer
 from changeover.transport.rings import Audience, Packer
-from changeover.transport.switchboard import Switchboard
+from changeover.transport.switchboard import Severed, Switchboard
 from changeover.transport.wire import Flight, Transfer, Wire
 
 _CPU = torch.device("cpu")
@@ -70,6 +70,8 @@ class Station:
         return self._board.wait(news, poll=0.002)
 
     def step(self, readers: Collection[int]) -> "Exchange":
+        if self.severed:
+            raise Severed("its process group has been aborted")
         return Exchange(self, self._board, self._devices, Audience(self._board, self._links, readers))
 
     @property
