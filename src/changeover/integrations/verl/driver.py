@@ -6,6 +6,7 @@ from typing import Any
 
 from changeover.integrations.verl import private, worker
 from changeover.integrations.verl.settings import Settings, read
+from changeover.transport.address import join
 
 
 @contextmanager
@@ -73,8 +74,7 @@ class Manager:
         servers = fleet.servers()
         if (urls := [url for _, url, _ in servers]) != self._linked:
             hosts = fleet.hosts()
-            host = f"[{hosts[0]}]" if ":" in hosts[0].strip("[]") and "[" not in hosts[0] else hosts[0]
-            address = f"tcp://{host}:0" if len(set(hosts)) > 1 else None
+            address = join(hosts[0].strip("[]"), 0) if len(set(hosts)) > 1 else None
             fleet.on_workers(worker.link, self._name, servers, fleet.colocated, address)
             self._linked = urls
         return bool(servers)

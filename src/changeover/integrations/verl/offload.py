@@ -67,8 +67,7 @@ class Parts:
         elif self.moved_by_verl and trainer.is_megatron:  # FSDP2's are read on the host
             trainer.load(parameters=True, gradients=False, state=False)
         finish_gathers(trainer.model)
-        if torch.cuda.is_initialized():
-            Devices(cuda.in_use()).wait(lambda: None, self._timeout, all_streams=True)
+        self._wait_for_gpu()
 
     def after_sync(self) -> None:
         if self._ours:
@@ -92,7 +91,10 @@ class Parts:
                 self._trainer.load(**{name: name in first for name in self._offloads})
                 self._with_verl -= first
                 if "parameters" in first:
-                    self._forget_host_copies()
+                    self._trainer.forget_host_copies()
+                if torch.cuda.is_initialized():
+                    self._wait_for_gpu()
+                    torch._C._host_emptyCache()  # or torch would keep verl's copies pinned beside ours
 
     def _unload(self, *, parameters: bool, gradients: bool, state: bool, updated: bool = False) -> None:
         stay = self._waits and updated
@@ -106,11 +108,9 @@ class Parts:
                     self._asleep.add(name)
                     offload.sleep()
 
-    def _forget_host_copies(self) -> None:
-        self._trainer.forget_host_copies()
+    def _wait_for_gpu(self) -> None:
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-            torch._C._host_emptyCache()  # or torch would keep verl's copies pinned beside ours
+            Devices(cuda.in_use()).wait(lambda: None, self._timeout, all_streams=True)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

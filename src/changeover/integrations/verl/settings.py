@@ -87,11 +87,16 @@ def _problems(config: Any, options: Options) -> list[str]:
             "vLLM's data parallelism can't be driven. Set actor_rollout_ref.rollout.data_parallel_size=1, "
             "and verl starts more replicas.",
         ),
-        (has_lora, "verl's LoRA isn't synced. Train all the weights, or use another backend."),
         (
-            rollout.quantization is not None or trains_quantised,
-            "verl's quantised rollouts and QAT aren't synced. Turn them off, or use another backend.",
+            has_lora and (megatron or not model.lora.get("merge")),
+            "LoRA is synced only merged, and from FSDP2. Set actor_rollout_ref.model.lora.merge=True there, "
+            "or use another backend.",
         ),
+        (
+            rollout.quantization is not None and (rollout.name, rollout.quantization) != ("sglang", "fp8"),
+            "Of verl's quantised rollouts, only SGLang's fp8 is synced. Use that, or another backend.",
+        ),
+        (trains_quantised, "QAT's export isn't reproduced. Turn it off, or use another backend."),
         (
             options.frozen and "dummy" in rollout.load_format,
             "Frozen tensors would keep the random values that the engine starts with. Set "

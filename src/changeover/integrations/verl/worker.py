@@ -49,6 +49,8 @@ class Worker:
             # A mapping would keep the memory that verl's functions free.
             route=options.route or ("staged" if self._parts.moved_by_verl else None),
             hf_config=self._actor.hf_config,
+            address=address,
+            staging_bytes=settings.staging_bytes,
         )
         if hands_over:
             link._residents = OnDemand(self._actor.model, self._parts, options.timeout)

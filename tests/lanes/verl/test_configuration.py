@@ -1,0 +1,159 @@
+"""The documented commands, and mistakes in them, against verl's real configuration. Ray isn't started."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import hydra
+import pytest
+import verl
+from verl.trainer.ppo.utils import need_critic, need_reference_policy
+from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+from changeover.integrations.verl.settings import read
+from tests.lanes.verl import manual
+from tests.lanes.verl.jobs import ACTOR, MODEL, OPTIONS, ROLLOUT
+from tests.support.processes import fails
+
+QWEN, MOONLIGHT, DEEPSEEK = "Qwen2.5-3B", "Moonlight", "DeepSeek-V3"
+BACKEND = f"{ROLLOUT}.checkpoint_engine.backend"
+
+
+def launched(heading, *more):
+    """What `main_ppo` does before it starts Ray."""
+    words = manual.words(heading)
+    assert words[:3] == ["python", "-m", "verl.trainer.main_ppo"]
+    with hydra.initialize_config_dir(
+        str(Path(verl.__file__).parent / "trainer" / "config"), version_base=None
+    ):
+        config = hydra.compose("ppo_trainer", [*words[3:], *more])
+    validate_config(config, need_reference_policy(config), need_critic(config))
+    return config
+
+
+def test_the_multi_turn_command(tmp_path):
+    from verl.tools.function_tool import load_function_tools_from_path
+
+    config = launched(QWEN)
+    rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    assert (rollout.name, rollout.checkpoint_engine.backend) == ("sglang", "changeover")
+    assert rollout.multi_turn.enable and rollout.agent.default_agent_loop == "tool_agent"
+    (path := tmp_path / Path(rollout.multi_turn.function_tool_path).name).write_text(
+        manual.block(QWEN, "python")
+    )
+    (tool,) = load_function_tools_from_path(str(path))
+    assert tool.fn(6, 7) == "42"
+
+
+def test_the_overrides_for_separate_gpus():
+    from verl.trainer.ppo.v1 import get_trainer_cls
+
+    config = launched(QWEN, *manual.words("On GPUs of their own"))
+    trainer = get_trainer_cls(config.trainer.v1.trainer_mode)(config)  # it checks more as it is made
+    assert type(trainer).__name__ == "PPOTrainerSeparateAsync"
+
+
+@pytest.mark.parametrize(
+    ("heading", "gpus", "layout", "layers", "stages", "engine"),
+    [(MOONLIGHT, 8, (2, 2, 2, 2), 27, (None, 13), 4), (DEEPSEEK, 256, (16, 1, 16, 1), 61, (4, 1), 16)],
+)
+def test_the_megatron_commands(heading, gpus, layout, layers, stages, engine):
+    config = launched(heading)
+    actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor).engine
+    rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    pp, tp = actor.pipeline_model_parallel_size, actor.tensor_model_parallel_size
+    ep, etp = actor.expert_model_parallel_size, actor.expert_tensor_parallel_size
+    assert (actor.strategy, (pp, tp, ep, etp)) == ("megatron", layout)
+    assert config.trainer.nnodes * config.trainer.n_gpus_per_node == gpus
+    assert gpus % (pp * ep * etp) == 0
+    ends = [
+        actor.override_transformer_config.get(f"num_layers_in_{end}_pipeline_stage")
+        for end in ("first", "last")
+    ]
+    given = [count for count in ends if count]
+    assert tuple(ends) == stages and (layers - sum(given)) % (pp - len(given)) == 0
+    assert actor.param_offload and actor.optimizer_offload
+    assert (rollout.name, rollout.tensor_model_parallel_size) == ("sglang", engine)
+    assert rollout.checkpoint_engine.backend == "changeover"
+
+
+def test_settings_reach_us():
+    bucket = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=3"
+    options = f"{OPTIONS}={{timeout:7,ignore:['visual.*'],offload:verl}}"
+    settings = read(launched(QWEN, bucket, options, f"{ROLLOUT}.free_cache_engine=False"))
+    assert (settings.staging_bytes, settings.sleeps) == (3 * 2**20, False)
+    assert (settings.options.timeout, settings.options.ignore) == (7, ("visual.*",))
+
+
+MISTAKES = [
+    (QWEN, f"{ACTOR}.strategy=fsdp", "strategy=fsdp2"),
+    (QWEN, "trainer.use_v1=False", "use_v1=True"),
+    (QWEN, f"{ROLLOUT}.name=trtllm", "sglang or vllm"),
+    (QWEN, f"{ROLLOUT}.disaggregation.enabled=True", "disaggregation"),
+    (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.data_parallel_size=2", "data_parallel_size=1"),
+    (QWEN, f"{MODEL}.lora_rank=8", "lora.merge=True"),
+    (MOONLIGHT, f"{MODEL}.lora.rank=8 {MODEL}.lora.merge=True", "from FSDP2"),
+    (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.quantization=fp8", "quantised"),
+    (QWEN, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0", "whole number"),
+    (QWEN, f"{OPTIONS}.frozen=[visual]", "load_format=auto"),
+    (QWEN, f"{OPTIONS}.timout=5", "timout"),
+    (QWEN, f"{OPTIONS}.timeout=-1", "timeout"),
+    (MOONLIGHT, f"{ACTOR}.megatron.use_megatron_fsdp=True", "use_megatron_fsdp"),
+    (MOONLIGHT, f"{ACTOR}.megatron.qat.enable=True", "QAT"),
+]
+
+
+@pytest.mark.parametrize(("heading", "mistake", "remedy"), MISTAKES)
+def test_what_cannot_work_is_refused_at_launch(heading, mistake, remedy):
+    with fails(remedy):
+        launched(heading, *mistake.split())
+
+
+def test_another_release_is_refused_only_if_the_job_asks(monkeypatch):
+    monkeypatch.setattr(verl, "__version__", "0.10.0")
+    with fails("0.9.1", "0.10.0"):
+        launched(QWEN)
+    assert (
+        launched(QWEN, f"{BACKEND}=naive", f"{ACTOR}.strategy=fsdp").actor_rollout_ref.actor.strategy
+        == "fsdp"
+    )
+
+
+def test_without_the_override_a_trainer_starts_on_verls_own_parts():
+    from verl.checkpoint_engine import CheckpointEngineManager
+    from verl.trainer.ppo.v1 import PPOTrainerSync, trainer_base
+    from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+    class Trainer(PPOTrainerSync):
+        def _setup(self):
+            self.found = {
+                "manager": trainer_base.CheckpointEngineManager is CheckpointEngineManager,
+                "replicas": all(
+                    f.__module__.startswith("verl.") for f in RolloutReplicaRegistry._registry.values()
+                ),
+                "metrics": "_consume_sync_metrics" not in vars(self),
+            }
+
+        def on_init_end(self):
+            pass
+
+    # The last shows that a job with the override leaves nothing behind.
+    for backend, stock in (("nccl", True), ("changeover", False), ("naive", True)):
+        trainer = Trainer(launched(QWEN, f"{BACKEND}={backend}"))
+        trainer.init()
+        assert set(trainer.found.values()) == {stock}
+        assert trainer.config.actor_rollout_ref.rollout.checkpoint_engine.backend == backend
+
+
+def test_the_backend_is_unknown_to_verl_unless_the_plugin_takes_the_job():
+    """Each of verl's workers makes this call as it starts. See the long run `unloadable` for a whole job."""
+    from verl.checkpoint_engine import CheckpointEngineRegistry
+
+    with pytest.raises(ValueError, match="Checkpoint engine changeover not registered"):
+        CheckpointEngineRegistry.new("changeover", is_master=True, bucket_size=1)
+
+
+def test_the_entry_point_imports_next_to_nothing():
+    code = "import sys, changeover.integrations.verl.plugin; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
+    assert not {"verl", "ray", "torch", "msgspec", "changeover.sync"} & set(loaded)
