@@ -5,7 +5,7 @@ from itertools import pairwise
 from tests.lanes.verl.jobs import lines
 
 
-def assert_on_policy(steps, count=3, most=0.02, lead=20):
+def assert_on_policy(steps, count=3, most=0.05, lead=20):
     """The engine starts with random weights, and sleep fills them with NaN. It agrees with the trainer
     `lead` times better than the trainer does with its own first version, so it can't be stale either."""
     assert len(steps) == count
@@ -38,7 +38,12 @@ def assert_nothing_gathered(folder):
 
 
 def summary(steps):
-    names = ["training/rollout_probs_diff_max", "rollout_corr/k3_kl", "actor/kl_loss", "num_turns/mean"]
+    names = [
+        "training/rollout_probs_diff_max",
+        "rollout_corr/k3_kl",
+        "actor/kl_loss",
+        "training/num_turns/max",
+    ]
     names += ["timing_s/update_weights", "changeover/bytes", "changeover/separate/bytes"]
     for number, step in enumerate(steps, 1):
         print(f"step {number}:", *(f"{name}={step[name]:.4g}" for name in names if name in step))

@@ -47,7 +47,9 @@ SGLANG = {f"{ROLLOUT}.name": "sglang"} | {
         "disable_overlap_schedule": True, "grammar_backend": "none", "sleep_on_idle": True,
     }.items()
 }  # fmt: skip
-WORDS = ["<pad>", "<end>", "user", "assistant", "tool", *(f"w{number}" for number in range(59))]
+CALL = '<tool_call>{"name":"multiply","arguments":{"a":6,"b":7}}</tool_call>'
+"""One word, so that a random model calls the tool now and then."""
+WORDS = ["<pad>", "<end>", "user", "assistant", "tool", "42", CALL, *(f"w{number}" for number in range(57))]
 
 
 def tiny_model(folder, **changes):
@@ -112,12 +114,15 @@ def environment(folder, engine="sglang"):
     }
 
 
-def train(folder, overrides, seconds=900):
+def train(folder, overrides, seconds=900, within=(HERE / "isolated",), **variables):
     """Each step's metrics. The job's output is in `folder`/log."""
     overrides = {"trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder} | overrides
-    command = [HERE / "isolated", sys.executable, "-m", "verl.trainer.main_ppo"]
+    command = [*within, sys.executable, "-m", "verl.trainer.main_ppo"]
     command += [f"{name}={value}" for name, value in overrides.items()]
-    variables = environment(folder, overrides[f"{ROLLOUT}.name"]) | {"ISOLATED_SECONDS": str(seconds)}
+    variables = environment(folder, overrides[f"{ROLLOUT}.name"]) | variables
+    variables["ISOLATED_SECONDS"] = str(seconds)
+    if overrides.get("model_engine") == "megatron":
+        variables["STANDINS_MEGATRON"] = "1"
     with open(folder / "log", "w") as log:
         ended = subprocess.run(
             command, cwd=folder, env=variables, stdout=log, stderr=log, timeout=seconds + 60

@@ -87,8 +87,29 @@ def _fp8_as_on_a_gpu(module):
     """On a CPU it would pack FP8 weights for AMX, with a kernel. On a Hopper GPU it leaves them as loaded."""
     module._is_cpu = False
 
+    def apply(self, layer, x, bias=None):
+        rows, columns = self.quant_config.weight_block_size
+        scales = layer.weight_scale_inv.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+        weight = layer.weight.float() * scales[: layer.weight.shape[0], : layer.weight.shape[1]]
+        return module.torch.nn.functional.linear(x, weight.to(x.dtype), bias)
+
+    module.Fp8LinearMethod.apply = apply
+
+
+def _namespaces_as_hosts(module):
+    """It takes ranks that share /dev/shm to share loopback too, and those in two network namespaces don't."""
+
+    def in_the_same_node_as(pg, source_rank=0):
+        found = [None] * pg.size()
+        module.torch.distributed.all_gather_object(found, os.stat("/proc/self/ns/net").st_ino, pg)
+        return [namespace == found[source_rank] for namespace in found]
+
+    if os.environ.get("GLOO_SOCKET_IFNAME", "lo") != "lo":
+        module.in_the_same_node_as = in_the_same_node_as
+
 
 PATCHES = {
+    "sglang.srt.distributed.parallel_state": _namespaces_as_hosts,
     "sglang.srt.layers.quantization.fp8": _fp8_as_on_a_gpu,
     "sglang.srt.utils.weight_checker_comparator": _compare_in_place,
     "sglang.srt.layers.attention.torch_native_backend": _idle_batches,

@@ -6,8 +6,10 @@ Nothing here touches how verl syncs, or when it moves anything.
 import contextlib
 import functools
 import importlib.util
+import os
 import sys
 
+import psutil
 import torch
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry, set_platform
@@ -76,7 +78,7 @@ def _contexts_name_the_device(module):
     module.get_device_name = lambda: DEVICE
 
 
-def _tells_device_from_host(module, engine):
+def tells_device_from_host(module, engine):
     stock, name = engine.to, module.get_device_name
 
     def to(self, device, *arguments, **options):
@@ -91,7 +93,15 @@ def _tells_device_from_host(module, engine):
 
 @after_import("verl.workers.engine.fsdp.transformer_impl")
 def _fsdp(module):
-    _tells_device_from_host(module, module.FSDPEngine)
+    tells_device_from_host(module, module.FSDPEngine)
+
+
+@after_import("verl.utils.model")
+def _critic_without_flash_attention(module):
+    from transformers import AutoModelForTokenClassification as Critic
+
+    load = Critic.from_pretrained
+    Critic.from_pretrained = lambda **options: load(**options | {"attn_implementation": "sdpa"})
 
 
 def _over_gloo(start, backend=None, **options):
@@ -101,3 +111,7 @@ def _over_gloo(start, backend=None, **options):
 torch.distributed.init_process_group = functools.partial(_over_gloo, torch.distributed.init_process_group)
 torch.Tensor.pin_memory = lambda tensor: tensor
 set_platform(_Platform())
+# Or SGLang would look for its own address by opening a socket to a public one.
+os.environ["SGLANG_HOST_IP"] = psutil.net_if_addrs()[os.environ["GLOO_SOCKET_IFNAME"]][0].address
+if os.environ.get("STANDINS_MEGATRON") and "RANK" in os.environ:
+    import megatron_in_verl  # noqa: F401

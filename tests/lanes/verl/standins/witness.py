@@ -28,7 +28,8 @@ def _offloaded(tensors):
     files = [
         line[0].split("-") for line in maps if len(line) > 5 and line[5].startswith(os.environ["TMPDIR"])
     ]
-    addresses = [getattr(t, "_local_tensor", t).data_ptr() for t in tensors if t.dim() and t.numel()]
+    shards = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+    addresses = [shard.data_ptr() for shard in shards if shard.numel()]
     away = {any(int(low, 16) <= at < int(high, 16) for low, high in files) for at in addresses}
     return away.pop() if len(away) == 1 else None
 

@@ -1,0 +1,200 @@
+"""Whole verl jobs that CI has no time for. `tests/lanes/verl/run` installs what they need, and runs them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.lanes.cluster import ray_cluster
+from tests.lanes.verl import checks, jobs, manual
+from tests.lanes.verl.jobs import ACTOR, CHANGEOVER, FSDP2, MODEL, OPTIONS, REF, ROLLOUT, SGLANG, SMALL
+from tests.support.hosts import INTERFACE, Cluster
+
+pytestmark = pytest.mark.timeout(2000)
+USUAL = SMALL | FSDP2 | SGLANG | CHANGEOVER
+SEPARATE = {
+    "trainer.v1.trainer_mode": "separate_async", "trainer.v1.separate_async.parameter_sync_step": 1,
+    f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": 2,
+}  # fmt: skip
+VLLM = {f"{ROLLOUT}.name": "vllm", f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes": 64 << 20}
+MEGATRON = {
+    "model_engine": "megatron", f"{ACTOR}.megatron.param_offload": True,
+    f"{ACTOR}.megatron.optimizer_offload": True, f"{ACTOR}.megatron.use_remove_padding": False,
+    f"{ACTOR}.megatron.pipeline_model_parallel_size": 2, f"{ACTOR}.megatron.sequence_parallel": False,
+    f"{REF}.megatron.sequence_parallel": False,
+}  # fmt: skip
+
+
+def train(folder, job, **options):
+    steps = jobs.train(folder, job, **options)
+    checks.summary(steps)
+    return steps
+
+
+def test_gsm8k(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    rows = map(json.loads, Path(os.environ["GSM8K"]).read_text().splitlines())
+    problems = [(row["question"], row["answer"].rpartition("#### ")[2]) for row in rows]
+    model = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+    )
+    job = USUAL | jobs.dataset(tmp_path / "data.parquet", problems) | {
+        f"{MODEL}.path": model, f"{ACTOR}.optim.lr": 1e-4,
+        f"{ROLLOUT}.tensor_model_parallel_size": 1, f"{ACTOR}.ppo_micro_batch_size_per_gpu": 4,
+        "data.max_prompt_length": 256, "data.max_response_length": 32,
+        "data.train_batch_size": 2, f"{ACTOR}.ppo_mini_batch_size": 2,
+        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 4, f"{REF}.log_prob_micro_batch_size_per_gpu": 4,
+        # Most CPUs train several times faster in float32.
+        f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype": "fp32",
+        f"+{REF}.fsdp_config.mixed_precision.param_dtype": "fp32",
+        "reward.custom_reward_function.name": "gsm8k",
+    }  # fmt: skip
+    checks.assert_on_policy(train(tmp_path, job), most=0.25, lead=3)
+    checks.assert_nothing_gathered(tmp_path)
+
+
+def test_multi_turn(tmp_path):
+    (tmp_path / "tools.py").write_text(manual.block("Qwen2.5-3B", "python"))
+    job = USUAL | jobs.tiny_inputs(tmp_path) | {
+        f"{ROLLOUT}.agent.default_agent_loop": "tool_agent", f"{ROLLOUT}.multi_turn.enable": True,
+        f"{ROLLOUT}.multi_turn.function_tool_path": tmp_path / "tools.py", "data.max_response_length": 96,
+        f"{ACTOR}.optim.lr": 2e-3, "trainer.rollout_data_dir": tmp_path / "rollouts",
+    }  # fmt: skip
+    steps = train(tmp_path, job)
+    checks.assert_on_policy(steps)
+    assert steps[0]["training/num_turns/max"] >= 4
+    assert any("tool 42" in line["output"] for line in jobs.lines(tmp_path / "rollouts" / "1.jsonl"))
+
+
+def test_critic(tmp_path):
+    inputs = jobs.tiny_inputs(tmp_path)
+    job = USUAL | inputs | {
+        "algorithm.adv_estimator": "gae", "critic.strategy": "fsdp2",
+        "critic.model.path": inputs[f"{MODEL}.path"],
+        "critic.model.use_remove_padding": False, "+critic.model.override_config.attn_implementation": "sdpa",
+        "critic.ppo_micro_batch_size_per_gpu": 8, "critic.fsdp.use_torch_compile": False,
+        "critic.fsdp.param_offload": True, "critic.fsdp.optimizer_offload": True,
+    }  # fmt: skip
+    steps = train(tmp_path, job)
+    checks.assert_on_policy(steps)
+    assert all(
+        step["critic/grad_norm"] > 0 and step["changeover/seconds/others/offload"] > 0 for step in steps
+    )
+    for notes in checks.witnessed(tmp_path):
+        last = {note["event"]: note["offloaded"] for note in notes}
+        assert last["critic train begun"]["critic"] == {"parameters": False, "state": False}
+        assert last["critic train begun"]["actor"] == {"parameters": True, "state": True}
+        assert last["actor train begun"]["critic"] == {"parameters": True, "state": True}
+
+
+@pytest.mark.parametrize(("offload", "tp"), [("changeover", 2), ("verl", 1)], ids=["ours", "theirs"])
+def test_megatron(tmp_path, offload, tp):
+    job = (
+        SMALL | MEGATRON | SGLANG | CHANGEOVER | jobs.tiny_inputs(tmp_path) | {f"{OPTIONS}.offload": offload}
+    )
+    job |= {"trainer.n_gpus_per_node": 2 * tp, f"{ACTOR}.megatron.tensor_model_parallel_size": tp}
+    steps = train(tmp_path, job)
+    checks.assert_on_policy(steps)
+    route = "direct" if offload == "changeover" else "staged"
+    assert all(step[f"changeover/bytes/{route}"] == step["changeover/bytes"] for step in steps)
+    assert not steps[-1]["changeover/planned"]
+
+
+def test_vllm(tmp_path):
+    steps = train(tmp_path, SMALL | FSDP2 | VLLM | CHANGEOVER | jobs.tiny_inputs(tmp_path))
+    checks.assert_on_policy(steps)
+    checks.assert_nothing_gathered(tmp_path)
+
+
+def assert_follows(steps):
+    """In verl's asynchronous modes an answer may be a version or two old, so only the first step is exact.
+    The replicas must still be much nearer to the trainer than its first version is."""
+    assert steps[0]["training/rollout_probs_diff_max"] < 0.02
+    assert steps[-1]["rollout_corr/k3_kl"] < steps[-1]["actor/kl_loss"] / 2
+
+
+ASYNCHRONOUS = {"trainer.total_training_steps": 8, f"{ACTOR}.optim.lr": 1e-3}
+
+
+def test_separate(tmp_path):
+    """With replicas on the trainer's GPUs as well, which serve the validation."""
+    job = USUAL | SEPARATE | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path) | {"trainer.test_freq": 4}
+    steps = train(tmp_path, job)
+    assert_follows(steps)
+    assert [step["changeover/separate/version"] for step in steps] == list(range(2, 10))
+    assert steps[4]["changeover/version"] == 2 and steps[4]["changeover/seconds/sleep"] > 0
+
+
+def test_vllm_separate(tmp_path):
+    job = SMALL | FSDP2 | VLLM | CHANGEOVER | SEPARATE | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path)
+    steps = train(tmp_path, job | {"actor_rollout_ref.hybrid_engine": False, f"{OPTIONS}.offload": "verl"})
+    assert_follows(steps)
+    assert all(
+        step["changeover/separate/bytes/staged"] == step["changeover/separate/bytes"] for step in steps
+    )
+
+
+def test_partial_rollouts(tmp_path):
+    job = USUAL | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path) | {"trainer.v1.trainer_mode": "colocate_async"}
+    assert_follows(train(tmp_path, job | {"data.max_response_length": 64}))
+
+
+def test_resume(tmp_path):
+    """A job with nothing offloaded and engines that stay awake, and then its successor, with the opposite."""
+    job = USUAL | jobs.tiny_inputs(tmp_path) | {"trainer.default_local_dir": tmp_path / "checkpoints"}
+    resident = {f"{ACTOR}.fsdp_config.{part}_offload": False for part in ("param", "optimizer")}
+    (first := tmp_path / "first").mkdir()
+    before = train(first, job | resident | {f"{ROLLOUT}.free_cache_engine": False, "trainer.save_freq": 3})
+    checks.assert_on_policy(before)
+    assert not any(
+        "changeover/seconds/sleep" in step or "changeover/seconds/actor/offload" in step for step in before
+    )
+    after = train(tmp_path, job | {"trainer.total_training_steps": 5})
+    assert [step["training/global_step"] for step in after] == [4, 5]
+    checks.assert_on_policy([before[0], *after])
+
+
+def test_unloadable(tmp_path):
+    with pytest.raises(AssertionError, match="Checkpoint engine changeover not registered"):
+        train(tmp_path, USUAL | jobs.tiny_inputs(tmp_path), VERL_USE_EXTERNAL_PLUGINS="none")
+
+
+def test_two_hosts(tmp_path, monkeypatch):
+    """A trainer and one SGLang that both span two Ray nodes, each in a network namespace."""
+    for name, value in (variables := jobs.environment(tmp_path)).items():
+        monkeypatch.setenv(name, value)
+    for path in variables["PYTHONPATH"].split(":"):
+        monkeypatch.syspath_prepend(path)
+    job = {name: value for name, value in USUAL.items() if "ray_init" not in name} | jobs.tiny_inputs(
+        tmp_path
+    )
+    with Cluster(2) as cluster, ray_cluster.started(cluster.hosts, cpus=16, gpus=1) as ray:
+        head = cluster.hosts[0]
+        job |= {
+            "trainer.nnodes": 2, "trainer.n_gpus_per_node": 1, f"{ROLLOUT}.n_gpus_per_node": 1,
+            "+ray_kwargs.ray_init.address": ray.address, "+ray_kwargs.ray_init._node_ip_address": head.ip,
+            "+ray_kwargs.ray_init.runtime_env.env_vars.GLOO_SOCKET_IFNAME": INTERFACE,
+            f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 1,
+        }  # fmt: skip
+        steps = train(tmp_path, job, within=head.command(), **ray._environment)
+    checks.assert_on_policy(steps)
+    assert all(0 < step["changeover/bytes/network"] < step["changeover/bytes"] for step in steps)
+
+
+def test_lora(tmp_path):
+    lora = {f"{MODEL}.lora_rank": 8, f"{MODEL}.lora_alpha": 16, f"{MODEL}.lora.merge": True}
+    checks.assert_on_policy(train(tmp_path, USUAL | lora | jobs.tiny_inputs(tmp_path)))
+
+
+def test_fp8(tmp_path):
+    # SGLang's Llama can't load block FP8's scales.
+    inputs = jobs.tiny_inputs(
+        tmp_path, model_type="qwen3", head_dim=32, num_key_value_heads=4, intermediate_size=256
+    )
+    fp8 = {f"{ROLLOUT}.quantization": "fp8", f"{ROLLOUT}.tensor_model_parallel_size": 1}
+    steps = train(tmp_path, USUAL | fp8 | inputs)
+    checks.assert_on_policy(steps, most=0.1)
+    whole = (tmp_path / "model" / "model.safetensors").stat().st_size
+    assert all(step["changeover/bytes"] < 2 * 0.6 * whole for step in steps)  # two replicas, of half the size
