@@ -31,9 +31,9 @@ def memfds():
 @contextmanager
 def creations_fail(device, after):
     """The kernel or the driver gives memory `after` times, and then has none."""
-    from changeover.memory import cuda, virtual
+    from changeover.memory import cuda, host, virtual
 
-    owner, name = (os, "memfd_create") if device == "cpu" else (virtual, "create")
+    owner, name = (host, "memfd") if device == "cpu" else (virtual, "create")
     real, calls = getattr(owner, name), []
 
     def create(*arguments, **options):

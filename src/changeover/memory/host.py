@@ -15,6 +15,8 @@ from changeover.memory import swap
 
 _ALIGNMENT = 64
 _MAP_FIXED = 0x10
+# Conda's Pythons are built against a libc too old for these, and for os.memfd_create.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -22,10 +24,11 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def memfd(nbytes: int) -> int:
-    fd = os.memfd_create("changeover", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    if (fd := int(_libc.memfd_create(b"changeover", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(fd, nbytes)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a reader can never get a bus error
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)  # a reader can never get a bus error
     except OSError:
         os.close(fd)
         raise
