@@ -97,7 +97,7 @@ def _check_boxes(name: str, spec: Spec | None, boxes: Collection[Box]) -> None:
 @lru_cache(maxsize=4096)
 def _lies_in(shape: tuple[int, ...], box: Box) -> bool:
     return len(box) == len(shape) and all(
-        start >= 0 and count > 0 and step > 0 and start + (count - 1) * step < length
+        count == 0 or (min(start, count) >= 0 and step > 0 and start + (count - 1) * step < length)
         for (start, count, step), length in zip(box, shape, strict=True)
     )
 
