@@ -46,12 +46,14 @@ def test_gsm8k(tmp_path):
         "data.max_prompt_length": 256, "data.max_response_length": 32,
         "data.train_batch_size": 2, f"{ACTOR}.ppo_mini_batch_size": 2,
         f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 4, f"{REF}.log_prob_micro_batch_size_per_gpu": 4,
-        # Most CPUs train several times faster in float32.
+        # Most CPUs train several times faster in float32. The engine must then serve it too, since
+        # rounding to bfloat16 would undo much of so small an update.
+        f"{ROLLOUT}.dtype": "float32",
         f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype": "fp32",
         f"+{REF}.fsdp_config.mixed_precision.param_dtype": "fp32",
         "reward.custom_reward_function.name": "gsm8k",
     }  # fmt: skip
-    checks.assert_on_policy(train(tmp_path, job), most=0.25, lead=3)
+    checks.assert_on_policy(train(tmp_path, job))
     checks.assert_nothing_gathered(tmp_path)
 
 
