@@ -170,7 +170,7 @@ class Sleep:
         chunks = [(tag, chunk) for tag, found in self._due.items() for chunk in found]
         timeout = max((tag.timeout for tag in tags), default=0)
         Devices({chunk.device for _, chunk in chunks}).wait(_nothing, timeout, all_streams=True)
-        # A declaration isn't trusted alone: a checksum takes a fiftieth as long as the copy that it saves.
+        # A declaration isn't trusted alone: a digest costs far less than the copy that it saves.
         known = [(tag, chunk, tag._on_host.pop(chunk)) for tag, chunk in chunks if chunk in tag._on_host]
         unchanged = {chunk for tag, chunk, checksum in known if tag._checksum(chunk) == checksum}
         for _, chunk in chunks:

@@ -81,8 +81,8 @@ def test_any_one_field_of_any_message_may_be_nonsense(address, route):
     def fuzz(rank):
         cap_memory()
         kinds, refused = [], 0
-        while attempt(address, route, lambda plain: kinds.append(plain["type"]))[0]:
-            pass  # the first sync of a process can be slower than this short timeout
+        # The first syncs of a process can be slower than this short timeout.
+        assert any(not attempt(address, route, lambda m: kinds.append(m["type"]))[0] for _ in range(9))
         for seed in range(CASES):
             faulthandler.dump_traceback_later(60, exit=True)
             rng = random.Random(seed)
