@@ -72,7 +72,8 @@ A, B = (-(-BYTES[name] // 16) for name in "ab")
 
 
 def test_replicas_on_gpus_of_their_own_share_what_enters_their_host(device):
-    assert exchange(device, ["A0", "A1"], ["B0", "B1"]) == [[0, 0], [A, B]]
+    trainers, engines = exchange(device, ["A0", "A1"], ["B0", "B1"])
+    assert (trainers, sorted(engines)) == ([0, 0], [B, A])  # which gets which depends on who came first
 
 
 def test_replicas_that_cannot_map_each_others_gpu_receive_for_themselves(device):
