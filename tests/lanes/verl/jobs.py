@@ -52,13 +52,14 @@ CALL = '<tool_call>{"name":"multiply","arguments":{"a":6,"b":7}}</tool_call>'
 WORDS = ["<pad>", "<end>", "user", "assistant", "tool", "42", CALL, *(f"w{number}" for number in range(57))]
 
 
-def tiny_model(folder, **changes):
+def tiny_model(folder, more_tokens=(), **changes):
     torch.manual_seed(0)
     config = {
         "model_type": "llama", "vocab_size": len(WORDS), "hidden_size": 128, "intermediate_size": 192,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 1,
         "pad_token_id": 0, "bos_token_id": None, "max_position_embeddings": 512, "initializer_range": 0.05,
     }  # fmt: skip
+    config["vocab_size"] += len(more_tokens)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**config | changes)
     )
@@ -68,6 +69,7 @@ def tiny_model(folder, **changes):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="<pad>", eos_token="<end>"
     )
+    tokenizer.add_tokens(list(more_tokens))
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
         "{% if add_generation_prompt %}assistant {% endif %}"

@@ -131,7 +131,8 @@ def test_separate(tmp_path):
 
 def test_vllm_separate(tmp_path):
     job = SMALL | FSDP2 | VLLM | CHANGEOVER | SEPARATE | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path)
-    steps = train(tmp_path, job | {"actor_rollout_ref.hybrid_engine": False, f"{OPTIONS}.offload": "verl"})
+    job |= {"actor_rollout_ref.hybrid_engine": False, f"{OPTIONS}.offload": "verl"}
+    steps = train(tmp_path, job, VERL_LOGGING_LEVEL="WARN")  # at INFO, a log call of verl's own raises
     assert_follows(steps)
     assert all(
         step["changeover/separate/bytes/staged"] == step["changeover/separate/bytes"] for step in steps
@@ -191,9 +192,14 @@ def test_lora(tmp_path):
 
 
 def test_fp8(tmp_path):
-    # SGLang's Llama can't load block FP8's scales.
+    # SGLang's Llama can't load block FP8's scales, and verl wants these tokens of a Qwen.
     inputs = jobs.tiny_inputs(
-        tmp_path, model_type="qwen3", head_dim=32, num_key_value_heads=4, intermediate_size=256
+        tmp_path,
+        more_tokens=["\n", "<|im_end|>"],
+        model_type="qwen3",
+        head_dim=32,
+        num_key_value_heads=4,
+        intermediate_size=256,
     )
     fp8 = {f"{ROLLOUT}.quantization": "fp8", f"{ROLLOUT}.tensor_model_parallel_size": 1}
     steps = train(tmp_path, USUAL | fp8 | inputs)

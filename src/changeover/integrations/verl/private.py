@@ -160,6 +160,15 @@ def _vllm_server() -> type:
             """verl's own `collective_rpc` discards the results."""
             return await self.engine.collective_rpc(method, timeout, args)
 
+        async def abort_all_requests(self, *args: Any, **kwargs: Any) -> Any:
+            """verl pauses vLLM with an argument that has since become `mode`."""
+            if self.node_rank == 0:
+                pause = partial(type(self.engine).pause_generation, self.engine)
+                self.engine.pause_generation = lambda wait_for_inflight_requests=False, **rest: pause(
+                    **{"mode": "wait" if wait_for_inflight_requests else "abort"} | rest
+                )
+            return await super().abort_all_requests(*args, **kwargs)
+
     return vLLMHttpServer
 
 
