@@ -31,7 +31,11 @@ def _pull(device: torch.device, target: int, source: int, nbytes: int) -> None:
         torch.empty(0, dtype=torch.int32, device=device).set_(storage_at(address, nbytes, device))
         for address in (target, source)
     )
-    with torch.cuda.stream(torch.cuda.ExternalStream(_copy_stream(device), device)):
+    # Leaving a stream selects the device of the one before, which on a new thread opens a context on GPU 0.
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(torch.cuda.ExternalStream(_copy_stream(device), device)),
+    ):
         torch.bitwise_or(words, 0, out=into)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from changeover.errors import ChangeoverError
 from changeover.memory import cuda, host, virtual
 from changeover.transport.exports import bytes_at, process_name
 from changeover.transport.messages import Probe, Segment
@@ -27,13 +28,22 @@ class Window:
             host.check_size(fd, self._nbytes)
             host.map_at(self.address, self._nbytes, fd)
         else:
-            with cuda.current(self._device):
-                handle = virtual.handle_from(fd)
-                try:
-                    virtual.map_at(self._device, self.address, self._nbytes, handle, writable=False)
-                finally:
-                    virtual.release(handle)  # the mapping is then all that we hold
+            try:
+                self._map(fd)
+            except cuda.DriverError as error:  # the probe at first contact shares memory in the older way
+                raise ChangeoverError(
+                    f"{cuda.uuid(self._device.index)} can't map a trainer's offloaded or arena memory "
+                    f'({error}); give the trainer route="staged", and see `changeover doctor`'
+                ) from error
         self._open = True
+
+    def _map(self, fd: int) -> None:
+        with cuda.current(self._device):
+            handle = virtual.handle_from(fd)
+            try:
+                virtual.map_at(self._device, self.address, self._nbytes, handle, writable=False)
+            finally:
+                virtual.release(handle)  # the mapping is then all that we hold
 
     def shut(self) -> None:
         """No kernel may still be reading it."""

@@ -27,6 +27,10 @@ _SPARE_DESCRIPTORS = 32
 _GREETING, _NEVER_SENT, _FIRST_TAG = 0, 1, 2
 # Torch's watchdog would end this process when a peer dies. With these it starts none, and we watch instead.
 _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+_NCCL_ADVICE = (
+    "; the trainer and the engines need one release of NCCL, and on any host that they share, one value of "
+    "NCCL_CUMEM_ENABLE, which SGLang and verl set to 0 for engines; NCCL_DEBUG=WARN says more"
+)
 _environment_lock = threading.Lock()
 Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 
@@ -42,9 +46,11 @@ class Transfer(NamedTuple):
 class Flight:
     """Transfers that were started together."""
 
-    def __init__(self, submit: Submit, job: Callable[[], Any], what: str, seconds: float) -> None:
+    def __init__(
+        self, submit: Submit, job: Callable[[], Any], what: str, seconds: float, advice: str = ""
+    ) -> None:
         """`job` either waits for the transfers, or returns NCCL's handle to them."""
-        self._submit, self.job = submit, submit(job)
+        self._submit, self.job, self._advice = submit, submit(job), advice
         self._what, self._seconds, self._since = what, seconds, time.monotonic()
 
     def landed(self, since: float = 0) -> bool:
@@ -57,9 +63,9 @@ class Flight:
                 if work.is_completed():  # or failed, which only its wait tells
                     self.job = self._submit(lambda: _wait_for([work]))
             except RuntimeError as error:
-                raise Severed(f"{self._what} failed ({describe(error):.500})") from error
+                raise Severed(f"{self._what} failed ({describe(error):.500}){self._advice}") from error
         if time.monotonic() - max(since, self._since) > self._seconds:
-            raise Severed(f"{self._what} made no progress in {self._seconds:g} s")
+            raise Severed(f"{self._what} made no progress in {self._seconds:g} s{self._advice}")
         return False
 
 
@@ -90,7 +96,8 @@ class Wire:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="changeover-wire", daemon=True)
         self._thread.start()
-        self.joining = Flight(self._submit, self._join, f"forming the {self.library} group", self._seconds)
+        what, advice = f"forming the {self.library} group", _NCCL_ADVICE if self.polled else ""
+        self.joining = Flight(self._submit, self._join, what, self._seconds, advice)
         self._joined = self.joining.job
 
     @property
