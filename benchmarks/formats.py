@@ -21,7 +21,7 @@ import peft
 import torch
 from torch import nn
 
-from benchmarks.peers import Verl, load, receive, synchronize
+from benchmarks.peers import Verl, copy_ms, load, receive, synchronize
 from changeover import Receiver, Sender
 from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.command import job_for
@@ -231,22 +231,8 @@ def empty_cache():
         torch.cuda.empty_cache()
 
 
-def ms_for_each_byte(device):
-    """Read or written, by a plain copy."""
-    source = torch.zeros(1 << (28 if device.type == "cuda" else 25), dtype=torch.int64, device=device)
-    target, times = source.clone(), []
-    for _ in range(7):
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(8):
-            target.copy_(source)
-        synchronize()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times) / (16 * source.nbytes)
-
-
 def train(args, pipe, directory):
-    rate = ms_for_each_byte(torch.device(args.device))
+    rate = copy_ms(1 << 31, torch.device(args.device)) / (2 << 31)  # for each byte read or written
     print("On", torch.cuda.get_device_name() if args.device == "cuda" else "the CPU")
     for kind in args.only:
         case = CASES[kind](args)

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import changeover
-from benchmarks.peers import Verl, synchronize
+from benchmarks.peers import Verl, copy_ms, synchronize
 from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.job import PRESETS, Job
 from changeover.cli.bench.models import Engine
@@ -76,19 +76,6 @@ def fill(chunk, weights, experts):
             target.data.copy_(whole if dim is None else whole.chunk(2, dim)[part])
 
 
-def floor_ms(nbytes, device):
-    source = torch.empty(min(nbytes, 2 << 30) // 8, dtype=torch.int64, device=device).random_()
-    target, times = source.clone(), []
-    for _ in range(7):
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(8):
-            target.copy_(source)
-        synchronize()
-        times.append((time.perf_counter() - start) / 8)
-    return 1000 * statistics.median(times) * nbytes / source.nbytes
-
-
 def measure(args, folder, config):
     device, meet = torch.device(args.device), barrier(TRAINERS + ENGINES)
     job, peer = Job(folder, None, False, False, TRAINERS, ENGINES, args.repeats), Verl(512, args.device)
@@ -126,7 +113,7 @@ def measure(args, folder, config):
                 assert list(report.routes) == ["direct"] and not report.planned, report
                 found[name] = times
                 settle(f"{name} checked")
-        found["floor"] = floor_ms(report.bytes, device) if rank == 0 else None
+        found["floor"] = copy_ms(report.bytes, device) if rank == 0 else None
         settle("floor")
         return found | {"bytes": report.bytes, "gathered": gather(trainer, rank)}
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import changeover
+from benchmarks.peers import buckets
 from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.job import Job
 from changeover.cli.bench.models import Engine, ShardedTrainer
@@ -35,17 +36,6 @@ OURS = {"changeover": False, "changeover, verified": True}
 
 def group(folder, name, rank, size):
     return dist.ProcessGroupGloo(dist.FileStore(f"{folder}/{name}", size), rank, size, timedelta(seconds=600))
-
-
-def buckets(tensors):
-    batch, size = [], 0
-    for name, tensor in tensors:
-        if batch and size + tensor.nbytes > BUCKET_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch.append((name, tensor))
-        size += tensor.nbytes
-    yield batch
 
 
 def measure(job, folder, hosts, trainer_hosts):
@@ -82,7 +72,7 @@ def measure(job, folder, hosts, trainer_hosts):
 
         def gather_and_broadcast():
             sending = None  # the next bucket is gathered meanwhile
-            for batch in buckets(trainer.gathered()):
+            for batch in buckets(trainer.gathered(), BUCKET_BYTES):
                 if rank == 0:
                     flat = torch.cat([tensor.flatten() for _, tensor in batch])
                     sending = (sending and sending.wait(), casting.broadcast(flat, 0))[1]
@@ -100,7 +90,7 @@ def measure(job, folder, hosts, trainer_hosts):
         casting = group(folder, "broadcast", 1 + number, 1 + READERS)
         engine = Engine(blueprint := Blueprint(job), CPU, number % TP, TP)
         shares = torch.ones(TRAINERS, kept // TRAINERS, dtype=torch.uint8)
-        batches = list(buckets(blueprint.checkpoint()))
+        batches = list(buckets(blueprint.checkpoint(), BUCKET_BYTES))
         bucket = torch.ones(max(sum(t.numel() for _, t in batch) for batch in batches), dtype=torch.bfloat16)
 
         def receive():

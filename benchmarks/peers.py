@@ -7,6 +7,7 @@ verl's and SGLang's code is loaded by path from `.peers/`, which `benchmarks/ins
 import asyncio
 import importlib.util
 import multiprocessing
+import statistics
 import sys
 import time
 import types
@@ -36,6 +37,33 @@ def load(path):
 def synchronize():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def copy_ms(nbytes, device):
+    """The floor: a plain copy, scaled to `nbytes`."""
+    size = min(nbytes, 1 << (31 if device.type == "cuda" else 28))
+    source = torch.empty(size // 8, dtype=torch.int64, device=device).random_()
+    target, times = source.clone(), []
+    for _ in range(7):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(8):
+            target.copy_(source)
+        synchronize()
+        times.append((time.perf_counter() - start) / 8)
+    return 1000 * statistics.median(times) * nbytes / source.nbytes
+
+
+def buckets(tensors, nbytes):
+    """Lists of (name, tensor), each of at most `nbytes` or of one tensor."""
+    batch, size = [], 0
+    for name, tensor in tensors:
+        if batch and size + tensor.nbytes > nbytes:
+            yield batch
+            batch, size = [], 0
+        batch.append((name, tensor))
+        size += tensor.nbytes
+    yield batch
 
 
 @dataclass
@@ -101,7 +129,6 @@ class Piped:
     @contextmanager
     def sending(self, trainer, rank, address):
         multiprocessing.current_process().authkey = str(Path(address).parent).encode()
-        weights = trainer.gathered
 
         def ship(batch):
             packed = self.pack(batch)
@@ -110,14 +137,8 @@ class Piped:
             receive(connection)
 
         def send():
-            batch, size = [], 0
-            for name, tensor in weights():
-                if batch and size + tensor.nbytes > self.batch_bytes:
-                    ship(batch)
-                    batch, size = [], 0
-                batch.append((name, tensor))
-                size += tensor.nbytes
-            ship(batch)
+            for batch in buckets(trainer.gathered(), self.batch_bytes):
+                ship(batch)
             connection.send(None)
 
         with Listener(f"{address}-{rank}") as listener, listener.accept() as connection:

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import changeover
+from benchmarks.peers import buckets
 
 BUCKET_BYTES = 512 << 20
 """slime's default."""
@@ -39,17 +40,6 @@ def flip(weights):
     torch._foreach_neg_(list(weights.values()))
 
 
-def buckets_of(weights):
-    bucket, nbytes = [], 0
-    for name, tensor in weights.items():
-        if bucket and nbytes + tensor.nbytes > BUCKET_BYTES:
-            yield bucket
-            bucket, nbytes = [], 0
-        bucket.append((name, tensor))
-        nbytes += tensor.nbytes
-    yield bucket
-
-
 def update_by_buckets(engine, weights, tp):
     """Returns the seconds spent in the engine, which leave out packing and serialising."""
     from sglang.srt.utils import MultiprocessingSerializer
@@ -66,7 +56,7 @@ def update_by_buckets(engine, weights, tp):
             sys.exit(message)
 
     call(engine.begin_weight_update)
-    for tensors in buckets_of(weights):
+    for tensors in buckets(weights.items(), BUCKET_BYTES):
         bucket = FlattenedTensorBucket(named_tensors=tensors)
         payload = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
         serialised = [MultiprocessingSerializer.serialize(payload) for _ in range(tp)]
