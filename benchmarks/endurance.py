@@ -8,6 +8,7 @@ import argparse
 import gc
 import os
 import re
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -30,6 +31,7 @@ def holdings(pid):
 
 def endure(steps, device, folder):
     """What each process holds early on, and at the end."""
+    start = time.monotonic()
     save_checkpoint("dense", Path(folder))
     model, reference, samples = random_model("dense").to(device), random_model("dense"), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
@@ -48,6 +50,8 @@ def endure(steps, device, folder):
             reference.load_state_dict(model.state_dict())
             fresh = gap(reference, completions).max()
             assert report.version == step and fresh < 1e-4 and fresh < stale, f"step {step}: {fresh}, {stale}"
+            if step % 50 == 1:
+                print(f"step {step} at {time.monotonic() - start:.0f} s", file=sys.stderr)
             if step in (max(steps // 10, 3), steps):
                 gc.collect()
                 held = {"trainer": os.getpid(), "engine": engine._workers.pids[0]}
@@ -65,6 +69,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=1000)
     args, start = parser.parse_args(), time.monotonic()
+    torch.set_num_threads(1)  # the model is too small for more
     with tempfile.TemporaryDirectory() as folder:
         early, late = endure(args.steps, args.device, folder)
     print(f"{args.steps} hand-overs in {time.monotonic() - start:.0f} s, each serving the current weights")
