@@ -99,7 +99,7 @@ def ours(pipe, folder, verify):
         sender_of(folder, address, 1, TIMEOUT, verify, ()) as sender,
     ):
         pipe.send(("ours", address))
-        return {phase.name: phase.seconds for phase in sender.send().phases if phase.name in ("plan", "copy")}
+        return {phase.name: phase.seconds for phase in sender.send().phases}
 
 
 def theirs(pipe, folder, server):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from changeover.kernels.checksum import weighted
 from changeover.kernels.program import check_bounds, checksummer, copier
 from changeover.kernels.table import TableProgram
 from changeover.kernels.views import ViewProgram
@@ -119,6 +120,17 @@ def test_the_hosts_checksum_across_its_chunks(shape):
     summer.bind(addresses([matrix]), addresses([matrix]))
     summer.run(0, lambda: None)
     assert summer.checksums().tolist() == [reference_checksum(matrix)]
+
+
+@pytest.mark.parametrize("position", [0, 1, 4, 6, (1 << 33) + 8])
+@pytest.mark.parametrize("shape", [(1, 3), (1, 1 << 15), (1, 70_001), (5, 1024), (5, 1028), (40, 1000)])
+@pytest.mark.parametrize("full", [False, True])
+def test_the_hosts_share_of_a_checksum_at_any_position(shape, position, full):
+    memory = np.random.default_rng(0).integers(255 * full, 256, (shape[0], shape[1] + 5), np.uint8)
+    raw = memory[:, 3:-2]
+    shares = (byte << 8 * (k % 4) for k, byte in enumerate(raw.ravel().tolist(), position))
+    expected = sum(share * (2 * (k // 4) + 1) for k, share in enumerate(shares, position))
+    assert weighted(raw, position) % 2**64 == expected % 2**64
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -12,26 +12,52 @@ import numpy as np
 import torch
 
 CHUNK_BYTES = 1 << 19  # with a temporary of the same size, this stays in a core's cache
-_ROW = 512
-_INDICES = np.arange(_ROW, dtype=np.uint64)
-
-
-def _moments(values: np.ndarray) -> tuple[int, int]:
-    """The sums of value k and of k times value k, modulo 2**64. NumPy adds far faster than it multiplies."""
-    columns, rows = values.sum(0), values.sum(1)
-    return int(rows.sum()), _ROW * int(rows @ np.arange(len(rows), dtype=np.uint64)) + int(columns @ _INDICES)
+_ROW_BYTES = 32 << 10
+_NARROW_BYTES = 1 << 10
 
 
 def weighted(raw: np.ndarray, position: int) -> int:
-    """The share of the bytes that start at `position`, taken two words at a time."""
-    head, tail = position % 8, -(position % 8 + raw.size) % (8 * _ROW)
-    if head or tail:
-        raw = np.concatenate([np.zeros(head, np.uint8), raw, np.zeros(tail, np.uint8)])
-    pairs = raw.view(np.uint64).reshape(-1, _ROW)
-    (both, both_by_k), (high, high_by_k) = _moments(pairs), _moments(pairs >> np.uint64(32))
-    low, low_by_k = both - (high << 32), both_by_k - (high_by_k << 32)
-    first = 4 * (position // 8)
-    return 4 * (low_by_k + high_by_k) + (first + 1) * low + (first + 3) * high
+    """The share of a vector or matrix of bytes that starts at `position`. It is right modulo 2**64."""
+    if raw.ndim == 2 and not raw.flags.c_contiguous:
+        width = raw.shape[1]
+        if width >= _NARROW_BYTES and not width % 8 and not position % 4:
+            return _by_windows(raw, position // 4)
+    raw, head = raw.ravel(), -position % 4
+    end = head + max(raw.size - head, 0) // _ROW_BYTES * _ROW_BYTES
+    if end == head:
+        return _by_words(raw, position)
+    body = _by_windows(raw[head:end].reshape(-1, _ROW_BYTES), (position + head) // 4)
+    return _by_words(raw[:head], position) + body + _by_words(raw[end:], position + end)
+
+
+def _by_words(raw: np.ndarray, position: int) -> int:
+    if not raw.size:
+        return 0
+    head = position % 4
+    words = np.frombuffer(bytes(head) + raw.tobytes() + bytes(-(head + raw.size) % 4), np.uint32)
+    first = 2 * (position // 4) + 1
+    return int(words @ np.arange(first, first + 2 * len(words), 2, dtype=np.uint64))
+
+
+def _by_windows(raw: np.ndarray, first: int) -> int:
+    """The share of a matrix whose width is a multiple of 8 and whose first word is number `first`.
+
+    NumPy is fast only at adding 64-bit numbers, and each call costs a turn of the GIL. So this reads words k
+    and k + 1 together, as window k. Weighing it by (2k + 1) - (2k - 1) * 2**32 gives each word its own
+    weight over the two windows that hold it. That is linear in k, so sums of rows and of columns are enough.
+    """
+    even, odd, words = raw.view(np.uint64), raw[:, 4:-4].view(np.uint64), raw.view(np.uint32)
+    height, width = words.shape
+    # The windows that hang over the ends of each row.
+    before, after = words[:, 0].astype(np.uint64) << np.uint64(32), words[:, -1].astype(np.uint64)
+    columns = np.empty(width + 1, np.uint64)
+    columns[1::2], rows = even.sum(0), even.sum(1)
+    columns[2:-1:2], columns[0], columns[-1] = odd.sum(0), before.sum(), after.sum()
+    rows += odd.sum(1) + before + after
+    total = int(rows.sum())
+    by_k = (first - 1) * total + width * int(rows @ np.arange(height, dtype=np.uint64))
+    by_k += int(columns @ np.arange(width + 1, dtype=np.uint64))
+    return 2 * by_k + total - (2 * by_k - total << 32)
 
 
 def of_rows(raw: np.ndarray) -> np.ndarray:

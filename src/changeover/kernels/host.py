@@ -122,8 +122,8 @@ class HostCopier:
 class HostChecksummer:
     def __init__(self, copies: Sequence[Copy], read_back: bool) -> None:
         self._copies, self._read_back, self._threads = copies, read_back, torch.get_num_threads()
-        # One thread is fastest within its cache. Many need longer turns, or they queue for the GIL.
-        self._step = CHUNK_BYTES * min(-(-self._threads // 2), 8)
+        # A few threads are fastest within the cache. Many need longer turns, or they queue for the GIL.
+        self._step = (4 << 20) * min(-(-self._threads // 2), 8)
         self._cast = [number for number, copy in enumerate(copies) if not _is_plain(copy)]
         others = [copies[number] for number in self._cast]
         self._others = ViewProgram(torch.device("cpu"), [others], store=False, read_back=read_back)
@@ -156,7 +156,10 @@ class HostChecksummer:
                     room -= part.size
         self._stacks, self._stacked = [], [number for alike in small.values() for number in alike]
         for (rows, columns), alike in small.items():
-            arrays, count = list(alike.values()), max(self._step // (rows * columns), 1)
+            arrays, count = (
+                list(alike.values()),
+                max(CHUNK_BYTES * min(self._threads, 8) // (rows * columns), 1),
+            )
             self._stacks += [arrays[start : start + count] for start in range(0, len(arrays), count)]
 
     def run(self, batch: int, tick: Callable[[], None]) -> None:
@@ -178,7 +181,7 @@ class HostChecksummer:
 
     def _sum(self, share: list[_Part]) -> list[tuple[int, int]]:
         return [
-            (number, sum(weighted(part.ravel(), start + within) for within, part in _cut(array, self._step)))
+            (number, sum(weighted(part, start + within) for within, part in _cut(array, self._step)))
             for number, start, array in share
         ]
 

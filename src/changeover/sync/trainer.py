@@ -272,6 +272,9 @@ class TrainerRank:
             self._supply = supply
             unless_done.pop_all()
         supply.attach(self._exports, direct, pulls.bundles)
+        # The readers now map and pin, which leaves our cores idle. A transform's scales may be yet to come.
+        if not self._devices.gpus and not any(copy.transform for found in copies.values() for copy in found):
+            supply.sum_ahead()
         return Planned(lost)
 
     def _forget_plan(self) -> None:

@@ -33,6 +33,7 @@ class Supply:
         self._packer = Packer(devices, ())
         self._summers: list[tuple[Checksummer, dict[Lane, np.ndarray]]] = []
         self._tasks: list[_Filling | Exchange] = []
+        self._summed = False
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -93,9 +94,14 @@ class Supply:
         for summer, _ in self._summers:
             summer.bind(sources, _NOWHERE)
 
+    def sum_ahead(self) -> None:
+        """Take the next step's checksums now. The sources mustn't change until it has run."""
+        self._sum()
+        self._summed = True
+
     def run(self, readers: Collection[int]) -> dict[int, str]:
         """One step. Returns the readers that failed on the way; the others aren't held up by them."""
-        board = self._board
+        board, summed, self._summed = self._board, self._summed, False
         for reader, chunks in self._lent.items():
             if chunks and reader in readers:
                 self._links[reader].send(Lend(), [chunk.descriptor() for chunk in chunks])
@@ -109,8 +115,8 @@ class Supply:
                 pass
         else:
             board.drive(tasks)
-        for summer, _ in self._summers:
-            summer.run(0, board.tick)
+        if not summed:
+            self._sum()
         board.drive(tasks)
         if self._summers:
             self._devices.wait(board.tick, board.timeout)
@@ -126,6 +132,10 @@ class Supply:
     def close(self) -> None:
         while self._rings:
             self._rings.popitem()[1].close()
+
+    def _sum(self) -> None:
+        for summer, _ in self._summers:
+            summer.run(0, self._board.tick)
 
 
 class _Filling:
