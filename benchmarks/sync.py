@@ -1,10 +1,12 @@
 """`changeover bench` with the peers in the same run: python -m benchmarks.sync --help"""
 
 import argparse
+import itertools
 import os
 
 import msgspec
 
+from benchmarks import chart
 from changeover.cli.bench.command import job_for, measure, show
 
 
@@ -19,6 +21,7 @@ def main():
     parser.add_argument("--staging-mib", type=int)
     parser.add_argument("--only", nargs="*", default=[], help="the starts of the methods' names")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--chart", help="draw the results as SVG; they must include direct")
     args = parser.parse_args()
     # Both ends of verl's shared memory claim it, and Python then warns once for each sync.
     os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
@@ -28,7 +31,10 @@ def main():
         only=args.only,
         staging_bytes=args.staging_mib and args.staging_mib << 20,
     )
-    show(measure(job, args.device), args.json)
+    shown, drawn = itertools.tee(measure(job, args.device))
+    show(shown, args.json)
+    if args.chart:
+        chart.draw(list(drawn), args.model, args.chart)
 
 
 if __name__ == "__main__":
