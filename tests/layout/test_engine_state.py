@@ -1,5 +1,6 @@
 """What a loader derives from the weights follows them, wherever the engine keeps it."""
 
+import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -64,6 +65,18 @@ def assigned_outside_the_module():
     return assigned(lambda m: other, "d")
 
 
+def kernel(out, weight):
+    """Like Triton's, it reaches both through their addresses."""
+    source, target = ((ctypes.c_float * 12).from_address(tensor.data_ptr()) for tensor in (weight, out))
+    target[:] = [2 * value for value in source]
+    return out
+
+
+def derived_by(derive):
+    """As in a running engine, it is right for the weight that is there."""
+    return Engine(derive, d=torch.full((4, 3), 2.0)), lambda m: m.d
+
+
 def first(items):
     return items[0]
 
@@ -77,6 +90,10 @@ DOUBLED = {  # how the engine keeps twice its weight, and how many tensors then 
     "new list": (lambda: assigned(lambda m: m, "d", lambda t: [t], first, d=[]), 1),
     "outside the module": (outside_the_module, 1),
     "assigned outside the module": (assigned_outside_the_module, 1),
+    "kernel, in place": (lambda: derived_by(lambda m: kernel(m.d, m.w)), 1),
+    "kernel, assigned": (lambda: derived_by(lambda m: setattr(m, "d", kernel(zeros(), m.w))), 1),
+    "list of elements": (lambda: derived_by(lambda m: m.d.copy_(torch.tensor([*map(list, m.w * 2)]))), 1),
+    "lazily negated": (lambda: derived_by(lambda m: m.d.copy_((m.w * -2)._neg_view())), 1),
 }
 
 
@@ -151,6 +168,19 @@ def test_a_list_of_tensors_that_the_engine_replaces(address):
 
 def test_a_loader_that_caches_its_parameters_is_still_traced(address):
     module = Engine(lambda m: setattr(m, "by_name", dict(m.named_parameters())))
+    for weight, report in syncs(address, module):
+        assert module.w.equal(weight) and report.fallback == 0
+
+
+def test_assigning_to_a_view_of_a_weight_leaves_the_weight_alone(address):
+    module, read = assigned(lambda m: m, "d")
+    module.d = module.w.data
+    for weight, _ in syncs(address, module):
+        assert module.w.equal(weight) and read(module).equal(weight * 2)
+
+
+def test_a_loader_that_compares_its_weights_addresses_is_still_traced(address):
+    module = Engine(lambda m: m.w.data_ptr() == m.w[0].data_ptr())
     for weight, report in syncs(address, module):
         assert module.w.equal(weight) and report.fallback == 0
 

@@ -153,6 +153,10 @@ UNTRACED = {
     "indexed": into(lambda t: t[torch.arange(12).flip(0)]),
     "bits reinterpreted": into(lambda t: t.view(torch.int32)),
     "arithmetic on its input": into(lambda t: t.mul_(3)),
+    "reshaped in place": into(lambda t: t.view(4, 12).t_()),
+    "written by index": lambda m, t: [
+        m.w.data.index_copy_(0, torch.arange(n, 12, 2), t[n::2]) for n in (0, 1)
+    ],
     "branch": branch_on_values,
     "item of a parameter": normalise_by_item,
     "arithmetic between shards": between_shards,
@@ -212,6 +216,55 @@ def test_work_that_a_loader_does_on_every_call_is_not_done_twice(address):
             self.other.data.mul_(2)
 
     check(address, lambda: Rescaling(UNTRACED["arithmetic"]), fallback=2)
+
+
+@pytest.mark.parametrize(
+    ("derive", "after", "fallback"),
+    [
+        (lambda m: setattr(m, "tripled", m.w.data * 3), {"other"}, 2),
+        (lambda m: setattr(m, "tripled", m.w.data * 3), {"w", "other"}, 1),
+        (lambda m: m.w.data.mul_(3), {"other"}, 2),
+        (lambda m: m.w.data[0].zero_(), {"other"}, 2),
+        (lambda m: m.other.data.div_(m.w.data.max().item()), {"other"}, 2),
+    ],
+    ids=["assigned", "assigned after each tensor", "scaled", "filled", "read as a number"],
+)
+def test_work_on_a_tensor_that_falls_back_keeps_its_turn(address, derive, after, fallback):
+    class Deriving(Engine):
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                super().load_weights([(name, tensor)])
+                if name in after:
+                    derive(self)
+
+    check(address, lambda: Deriving(UNTRACED["arithmetic"]), fallback)
+
+
+def test_a_tensor_that_falls_back_reads_another_as_it_was_at_its_turn(address):
+    class Mixing(Tensors):
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                self.get_parameter(name).data.copy_(tensor + self.a.data if name == "b" else tensor)
+                if name == "c":
+                    self.a.data.mul_(2)
+
+    spec = dict.fromkeys("abc", (3,))
+    check(address, lambda: Mixing(checkpoint(spec, 0)), fallback=3, spec=spec)
+
+
+@pytest.mark.parametrize(
+    ("load", "message"),
+    [
+        (lambda m, t: m.w.data.index_copy_(0, torch.arange(2, 14), t), "w (8 of the 56 elements"),
+        (lambda m, t: m.w.data.__setitem__(torch.arange(12), t), "w (8 of the 56 elements"),
+        (lambda m, t: m.w.data.index_put_((torch.arange(14),), t.sum(0), accumulate=True), "into w;"),
+    ],
+)
+def test_rows_that_no_index_overwrites_still_need_a_source(address, load, message):
+    module = Engine(load, shape=(14, 4))
+    sender, receiver = changeover.Sender(checkpoint(SPEC, 1), address), changeover.Receiver(module, address)
+    with sender, receiver, fails(message):
+        step(sender, receiver)
 
 
 @pytest.mark.parametrize("kind", [*TRACED, *UNTRACED])

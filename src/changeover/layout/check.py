@@ -4,7 +4,8 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 
 import torch
@@ -116,10 +117,13 @@ def agrees(engine: Engine, group: Group, samples: Samples, fallback: list[str]) 
     `fallback` is what a sync gives to the real loader afterwards, if that can affect the group.
     """
     # The group's own tensors usually do. But a loader may insist on all, or fill when another goes by.
-    for offer in (samples.real, samples.among_blanks):
+    offers = [samples.real, samples.among_blanks]
+    # The fallback comes last in a sync, and so may come after work that another tensor sets off in a load.
+    reordered = bool(fallback and (group.recipe.epilogue or group.recipe.fills))
+    for offer in offers[::-1] if reordered else offers:
         try:
-            if _compare(engine, group, offer, samples, fallback):
-                return True
+            if (same := _compare(engine, group, offer, samples, fallback)) or reordered:
+                return same
         except torch.OutOfMemoryError:
             raise
         except Exception:
@@ -151,7 +155,23 @@ def _compare(
 
     run_fills(recipe.fills, scratch)
     real.load(to_both())
-    run_epilogue([s for s in recipe.epilogue if not isinstance(s.op, Assign)], scratch, engine.tick)
+    steps = [
+        replace(s, op=partial(replayed.introduce, s.op.container, s.op.key))
+        if isinstance(s.op, Assign)
+        else s
+        for s in recipe.epilogue
+    ]
+    run_epilogue(steps, scratch, engine.tick)
     if fallback:
+        # The epilogue has made these from the fallback's old values, so the loader has to make them again.
+        made = list(replayed.introduced)
         replayed.load(samples.real(fallback))
+        if not all(_same_values(real.introduced.get(slot), replayed.introduced[slot]) for slot in made):
+            return False
     return all(same_bytes(real.scratch[buffer], scratch(buffer)) for buffer in group.buffers)
+
+
+def _same_values(a: object, b: object) -> bool:
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return a is b
+    return same_bytes(*(t.clone(memory_format=torch.contiguous_format).untyped_storage() for t in (a, b)))

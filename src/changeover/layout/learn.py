@@ -78,7 +78,7 @@ def _attempt(engine: Engine, samples: Samples, withheld: set[str]) -> Recipe | s
             return set(map(str, trace.symbols.untraceable)) or culprits(trace, error)
         if trace.error is not None:
             raise trace.error
-        if trace.strayed:
+        if trace.strayed or trace.parted:
             return set(tensors)
         recipe, groups = trace.recipe, groups_of(trace.recipe)
         suspect = [g for g in groups if g.buffers & trace.suspect]
@@ -95,9 +95,15 @@ def _attempt(engine: Engine, samples: Samples, withheld: set[str]) -> Recipe | s
             if offered:
                 return set()
             raise _blame(rehearsal, samples, error) from error
+        # What the trace saw of the fallback's tensors, their values or their memory, would be out of date.
+        if recipe.consulted & rehearsal.written or (offered and rehearsal.parted):
+            return set(tensors)
+        # In a load, the epilogue's writes may have come after the fallback's reads.
+        if late := [g for g in groups if any(step.writes & rehearsal.inputs for step in g.recipe.epilogue)]:
+            return _tensors_of(late)
         recipe.fallback = [name for name in tensors if name in rehearsal.taken or _empty(tensors[name])]
         recipe.covered += rehearsal.overwritten
-        touched = rehearsal.touched
+        touched = rehearsal.inputs | rehearsal.written
 
     patterns: dict[Hashable, list[Group]] = {}
     for group in groups:

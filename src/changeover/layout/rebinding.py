@@ -46,6 +46,12 @@ class Rebindings:
         return _memory(tensor) in self._values
 
 
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Of two views of one storage."""
+    starts, ends = zip(_range(a), _range(b), strict=True)
+    return max(starts) < min(ends)
+
+
 def _memory(tensor: torch.Tensor) -> int:
     return id(tensor.node) if isinstance(tensor, Symbolic) else tensor.untyped_storage()._cdata
 

@@ -1,10 +1,11 @@
 """Run an engine's loader so that it sees the live module and changes nothing in it."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,11 +13,12 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from changeover.layout.assignments import Assignments, Change
 from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import Inventory, is_dtensor, local_of
-from changeover.layout.rebinding import Rebindings
+from changeover.layout.rebinding import Rebindings, overlap
 from changeover.layout.records import region_of, tensor_on
 from changeover.layout.symbolic import (
     SHAPE_ONLY,
@@ -37,6 +39,8 @@ Tick = Callable[[], None]
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _T = torch.Tensor
 _ESCAPES = frozenset([_T.numpy, _T.tolist, _T.__array__, _T.__dlpack__, _T.data_ptr])
+_CONSTRUCTORS = frozenset([torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor])
+"""They read the tensors in a list with the dispatcher off."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,16 @@ class _Functions(TorchFunctionMode):
             with sandbox.lock, torch._C._DisableTorchDispatch():
                 stand_in = sandbox.escape(args[0], reads=function is not _T.data_ptr)
                 return function(stand_in, *args[1:], **(kwargs or {}))
+        if sandbox.running and function in _CONSTRUCTORS:
+            with sandbox.lock, torch._C._DisableTorchDispatch():
+                args = [self._listed(value) for value in args]
+                kwargs = {key: self._listed(value) for key, value in (kwargs or {}).items()}
         return function(*args, **(kwargs or {}))
+
+    def _listed(self, value: Any) -> Any:
+        if not (isinstance(value, list | tuple) and tensors_in(value)):
+            return value
+        return tree_map_only(_T, lambda item: self._sandbox.escape(local_of(item), reads=True), value)
 
 
 class Sandbox:
@@ -117,7 +130,12 @@ class Sandbox:
         self.storages = engine.inventory.storages()
         self.strayed = False
         """The loader did what no recipe can repeat, such as writing to another model."""
+        self.parted = False
+        """It assigned to a tensor whose memory another shares, which a copy would change too."""
         self._rebindings = Rebindings()
+        self._held: dict[int, list[torch.Tensor]] = defaultdict(list)
+        for entry in engine.inventory.entries:
+            self._held[entry.local.view.buffer].append(local_of(entry.container[entry.key]))
         self._own: dict[int, StorageWeakRef] = {}  # the loader's inputs, and what it has allocated
 
     def intercept(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -181,6 +199,8 @@ class Sandbox:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             self.reshape(old, new)
         elif self.buffer_of(new) != self.buffer_of(old) or region_of(new, 0) != region_of(old, 0):
+            neighbours = self._held[cast(int, self.buffer_of(old))]
+            self.parted |= any(other is not old and overlap(other, old) for other in neighbours)
             self._rebindings.allow(old)
             old.copy_(new)
             self._rebindings.add(old, new)

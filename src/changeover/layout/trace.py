@@ -2,7 +2,7 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,7 @@ class Trace(Sandbox):
         self._copied, self._in_epilogue = Extents(), Extents()
         self._temporaries: dict[int, tuple[StorageWeakRef, int]] = {}
         self._sources: dict[int, frozenset[int]] = {}  # temporary -> the buffers it was computed from
+        self._pointed_at: set[int | None] = set()  # whose addresses the loader took, as `_number` gives them
 
     def record(self) -> None:
         device, weights = self.engine.device, []
@@ -96,8 +97,13 @@ class Trace(Sandbox):
                 place = restrict(whole(shape), 0, dense_strides(shape), box)
                 if not (isinstance(content, Origin) and (content.root, content.offset) == (name, place[0])):
                     recipe.discarded.append((name, box))
-        written = {p.view.buffer for p in recipe.layout.pieces}.union(*(s.writes for s in recipe.epilogue))
+        copied = {piece.view.buffer for piece in recipe.layout.pieces}
+        written = copied.union(*(step.writes for step in recipe.epilogue))
         self.suspect |= (recipe.consulted & written) | self.altered()
+        # A kernel outside torch, such as Triton's, takes the addresses of a weight and of somewhere to put
+        # its result. A test for tied weights takes only the weights'.
+        if self._pointed_at - copied:
+            self.suspect |= self._buffers_behind(self._pointed_at) & written
         self.strayed = self.strayed or self._kept_elsewhere(written)
 
     def _kept_elsewhere(self, written: set[int]) -> bool:
@@ -119,7 +125,10 @@ class Trace(Sandbox):
         if not any(symbols.node_of(t) for t in tensors):
             return self._derive(op, args, kwargs, tensors) if tracked else self._made(op, op(*args, **kwargs))
         if not tracked:
-            return symbols.apply(op, args, kwargs)
+            result = symbols.apply(op, args, kwargs)
+            if torch.Tag.inplace_view in op.tags:  # or its old shape would pass for the trainer's mistake
+                raise NotImplementedError(f"{op} can't reshape a storage-less tensor")
+            return result
         if op in (aten.copy_.default, aten.fill_.Tensor) and self.is_live(args[0]):
             return self._copy(args[0], args[1])
         return symbols.give_up(op, args, kwargs)
@@ -130,6 +139,8 @@ class Trace(Sandbox):
             return torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         if reads:
             self.recipe.consulted |= self._computed_from([tensor])
+        else:
+            self._pointed_at.add(self._number(tensor))
         return self.redirect(tensor)
 
     def reshape(self, old: torch.Tensor, new: torch.Tensor) -> None:
@@ -253,6 +264,8 @@ class Trace(Sandbox):
                 return value
             if self._number(value) is None:
                 return value.clone()
+            if value.is_conj() or value.is_neg():  # a region has no such flags
+                self.suspect |= self._computed_from([value])
             if self.is_live(value):
                 self._in_epilogue.add(self._region(value))
             return Ref(self._region(value))
@@ -295,8 +308,10 @@ class Trace(Sandbox):
         return region_of(tensor, number)
 
     def _computed_from(self, tensors: Sequence[torch.Tensor]) -> frozenset[int]:
-        numbers = [n for n in map(self._number, tensors) if n is not None]
-        return frozenset().union(*(self._sources[n] if n < 0 else {n} for n in numbers))
+        return self._buffers_behind(map(self._number, tensors))
+
+    def _buffers_behind(self, numbers: Iterable[int | None]) -> frozenset[int]:
+        return frozenset().union(*(self._sources[n] if n < 0 else {n} for n in numbers if n is not None))
 
     def _mismatch(self, target: torch.Tensor, source: torch.Tensor) -> None:
         node, buffer = self.symbols.node_of(source), self.buffer_of(target)
