@@ -1,21 +1,27 @@
 """Checks of the arguments that users pass."""
 
-import math
+import operator
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
+from numbers import Real
+from typing import Any
 
 from changeover.errors import ChangeoverError
 
 
-def seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ChangeoverError(f"{name} is {value!r}; give a positive, finite number of seconds")
+def seconds(name: str, value: Any, most: float = sys.float_info.max) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 or not value <= most:
+        limit = "" if most == sys.float_info.max else f", up to {most:,.0f}"
+        raise ChangeoverError(f"{name} is {value!r}; give a positive, finite number of seconds{limit}")
     return float(value)
 
 
-def whole_number(name: str, value: object, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value.__index__() <= most:
-        raise ChangeoverError(f"{name} is {value!r}; give a whole number from {least} to {most}")
-    return int(value.__index__())
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    with suppress(TypeError):  # an array or a tensor has __index__, whatever it holds
+        if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
+            return number
+    raise ChangeoverError(f"{name} is {value!r}; give a whole number from {least} to {most}")
 
 
 def patterns(name: str, value: str | Iterable[str]) -> tuple[str, ...]:

@@ -6,11 +6,14 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from changeover.cli.grpo.data import read_examples
 from changeover.cli.grpo.job import Example, Message
 from changeover.cli.grpo.rewards import gsm8k, load_reward, require_numbers, score
 from changeover.errors import ChangeoverError
+from tests.support.fuzzing import JSON
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Two and two?"}]
 ROWS = [
@@ -55,6 +58,26 @@ def test_errors_name_the_line(tmp_path, line, message):
     path.write_bytes(b'{"question": "a", "answer": 1}\n\n' + line)
     with pytest.raises(ChangeoverError, match=f"data.jsonl, line 3.*{message}"):
         require_numbers(read_examples(path))
+
+
+def test_any_file_gives_examples_or_our_error(tmp_path):
+    path = tmp_path / "data.jsonl"
+    names = st.sampled_from(["prompt", "messages", "answer", "reward_model"])
+    rows = st.dictionaries(names, JSON | st.just(CHAT)).map(lambda row: json.dumps(row).encode())
+    pieces = st.sampled_from([b"\n", b"\xff\xfe", b"\xef\xbb\xbf", b"PAR1", b"9" * 5000])
+
+    @settings(max_examples=60, deadline=None)
+    @given(st.lists(rows | pieces | st.binary(), max_size=3))
+    def read(parts):
+        path.write_bytes(b"".join(parts))
+        try:
+            require_numbers(examples := read_examples(path))
+        except ChangeoverError as error:
+            assert "data.jsonl" in str(error)
+        else:
+            assert examples and all(example.prompt for example in examples)
+
+    read()
 
 
 def test_verl_parquet(tmp_path, monkeypatch):
@@ -103,6 +126,7 @@ def test_a_users_reward(tmp_path, monkeypatch):
         "def length(completion, answer): return len(completion) / answer\n"
         "def text(completion, answer): return '1'\n"
         "def nan(completion, answer): return float('nan')\n"
+        "def several(completion, answer): return __import__('numpy').ones(2)\n"
         "def lone(completion): return 0\n"
     )
     monkeypatch.chdir(tmp_path)
@@ -115,6 +139,7 @@ def test_a_users_reward(tmp_path, monkeypatch):
     for name, message in {
         "users_rewards:text": "returned '1' for line 4",
         "users_rewards:nan": "returned nan",
+        "users_rewards:several": r"returned array\(",
         "users_rewards:lone": r"function of \(completion, answer\)",
         "users_rewards:absent": "no attribute 'absent'",
         "users_absent:length": "No module named",
@@ -122,3 +147,17 @@ def test_a_users_reward(tmp_path, monkeypatch):
     }.items():
         with pytest.raises(ChangeoverError, match=message):
             score(load_reward(name), "abc", example)
+
+
+@pytest.mark.parametrize("name", ["math.py", "my reward.v2.PY"])
+def test_a_rewards_file_is_the_one_that_runs(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(ChangeoverError, match="No such file"):
+        load_reward(f"~/{name}:pow")
+    code = "import math\r\ndef pow(completion, answer):\r\n\treturn math.sqrt(answer)\r\n"
+    (tmp_path / name).write_text(code, "utf-16")
+    with pytest.raises(ChangeoverError, match="in UTF-8"):
+        load_reward(f"~/{name}:pow")
+    (tmp_path / name).write_text(code, "utf-8-sig")
+    assert load_reward(f"~/{name}:pow")("", 9) == 3

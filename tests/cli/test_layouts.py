@@ -1,7 +1,10 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from changeover.cli.layouts import parse_layout
 from changeover.errors import ChangeoverError
+from tests.support.fuzzing import spliced
 
 KINDS = {"fsdp": ["dp", "tp"], "plain": []}
 
@@ -38,3 +41,13 @@ def test_accepted(text, canonical, ranks):
 def test_refused_with_the_forms_that_work(text, cause):
     with pytest.raises(ChangeoverError, match=rf"^--trainer .*{cause}.*Write fsdp:dp=N,tp=N or plain\.$"):
         parse_layout(text, KINDS, "--trainer")
+
+
+@given(st.sampled_from(["", "fsdp:", "FSDP:DP="]), spliced("dp=", "tp=", "2", "64", "0", ",", " ", "²", "٣"))
+def test_any_text_gives_a_layout_that_reads_back_or_our_error(start, rest):
+    try:
+        layout = parse_layout(start + rest, KINDS, "--trainer")
+    except ChangeoverError as error:
+        assert str(error).startswith("--trainer")
+    else:
+        assert 1 <= layout.ranks <= 64 and parse_layout(str(layout), KINDS, "--trainer") == layout

@@ -6,10 +6,14 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from changeover.cli.main import main
 from changeover.cli.plan.model import Model
 from changeover.cli.plan.units import quantity
+from changeover.errors import ChangeoverError
+from tests.support.fuzzing import spliced
 
 HIDDEN, EXPERT, EXPERTS, LAYERS, VOCABULARY, HEAD = 64, 32, 8, 4, 512, 16
 CONFIG = {
@@ -130,6 +134,14 @@ def test_what_is_impossible_is_named(plan, options, message):
 )
 def test_quantities(text, rate, expected):
     assert quantity("--option", text, rate=rate) == expected
+
+
+@given(spliced("8", "0", ".", " ", "G", "g", "\u212a", "i", "B", "b", "bit", "/s", "ps", "٣"), st.booleans())
+def test_any_text_gives_an_amount_or_our_error(text, rate):
+    try:
+        assert 1 <= quantity("--option", "4" + text, rate=rate) < 1e22
+    except ChangeoverError as error:
+        assert str(error).startswith("--option")
 
 
 def test_a_preset_has_the_published_size():

@@ -212,7 +212,7 @@ def test_an_interrupted_call_does_not_answer_the_next(engine, model):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"tp": 0}, "tp must be"), ({"dtype": torch.int8}, "Unknown dtype"), ({"timeout": 0}, "timeout")],
+    [({"tp": 0}, "tp is 0"), ({"dtype": torch.int8}, "Unknown dtype"), ({"timeout": 0}, "timeout")],
 )
 def test_bad_options(dense_folder, options, message):
     with pytest.raises(ChangeoverError, match=message):

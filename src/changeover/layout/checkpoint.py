@@ -1,14 +1,19 @@
 """A safetensors file or folder as a mapping of tensors, mapped from disk and not read into memory."""
 
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import torch
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, describe, some
 
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 MAX_INDEX_BYTES = 256 << 20
+_POINTER = b"version https://git-lfs"
+_AGAIN = "save or download the checkpoint again"
 
 
 class Checkpoint:
@@ -23,8 +28,10 @@ class Checkpoint:
             files, promised = self._files()
             stamp = [(f, (s := f.stat()).st_ino, s.st_size, s.st_mtime_ns) for f in files]
         except OSError as error:
+            file = error.filename or self._path
+            link = f", a link to {os.readlink(file)}" if os.path.islink(file) else ""
             raise ChangeoverError(
-                f"can't read {error.filename}: {error.strerror}; give the path of a complete checkpoint"
+                f"can't read {file}{link}: {error.strerror}; give the path of a complete checkpoint"
             ) from error
         if stamp != self._stamp:
             tensors: dict[str, torch.Tensor] = {}
@@ -32,23 +39,27 @@ class Checkpoint:
                 _read(file, tensors)
             if absent := sorted(promised - tensors.keys()):
                 raise ChangeoverError(
-                    f"the index of {self._path} lists {absent[0]}, which none of its files holds; "
-                    "save or download the checkpoint again"
+                    f"the index of {self._path} lists {absent[0]}, which none of its files holds; {_AGAIN}"
                 )
             self._stamp, self._tensors = stamp, tensors
         return self._tensors
 
     def _files(self) -> tuple[list[Path], set[str]]:
-        if not self._path.is_dir():
-            return [self._path], set()
-        index = self._path / "model.safetensors.index.json"
-        if not index.exists():
-            files = sorted(f for f in self._path.glob("*.safetensors") if not f.name.startswith("."))
-            if not files:
-                raise ChangeoverError(f"{self._path} holds no .safetensors file; save the model there first")
-            return files, set()
-        weight_map = read_index(index)
-        return [self._path / name for name in sorted(set(weight_map.values()))], set(weight_map)
+        """The files to read, and the tensors that their index promises."""
+        folder = self._path
+        if not folder.is_dir():
+            return [folder], set()
+        if not os.path.lexists(folder / INDEX):
+            return _unindexed(folder), set()
+        weight_map = read_index(folder / INDEX)
+        files = sorted({folder / name for name in weight_map.values()})
+        # Engines take the index, and transformers the single file.
+        if folder / SINGLE not in files and os.path.lexists(folder / SINGLE):
+            raise ChangeoverError(
+                f"{folder} holds two checkpoints, {SINGLE} and the files of {INDEX}; remove the older one, "
+                f"or give the path of {SINGLE}"
+            )
+        return files, set(weight_map)
 
 
 def read_index(index: Path) -> dict[str, str]:
@@ -56,12 +67,42 @@ def read_index(index: Path) -> dict[str, str]:
     if index.stat().st_size > MAX_INDEX_BYTES:
         raise ChangeoverError(f"{index} is over the limit of {MAX_INDEX_BYTES >> 20} MiB for an index")
     try:
-        return msgspec.convert(json.loads(index.read_bytes())["weight_map"], dict[str, str])
+        weight_map = msgspec.convert(json.loads(index.read_bytes())["weight_map"], dict[str, str])
     except (ValueError, LookupError, TypeError, msgspec.ValidationError, RecursionError) as error:
+        _refuse_pointer(index)
         raise ChangeoverError(
-            f"{index} is not JSON with a weight_map of tensor names to files ({error!r}); "
-            "save or download the checkpoint again"
+            f"{index} is not JSON with a weight_map of tensor names to files ({describe(error)}); {_AGAIN}"
         ) from error
+    if not weight_map:
+        raise ChangeoverError(f"{index} lists no tensor; {_AGAIN}")
+    for name in set(weight_map.values()):
+        path = Path(name)
+        if not (name.isprintable() and path.parts) or path.is_absolute() or ".." in path.parts:
+            raise ChangeoverError(
+                f"{index} lists {name!r:.200}, which is no file in its folder; put the file there, or a "
+                "link to it, and list that"
+            )
+    return weight_map
+
+
+def _unindexed(folder: Path) -> list[Path]:
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    found = [name for name in names if name.endswith(".safetensors")]
+    if found:
+        # Mistral's releases hold the same weights again, under the names of its own code.
+        return [folder / name for name in [n for n in found if not n.startswith("consolidated")] or found]
+    if others := [name for name in names if name.endswith((".bin", ".pt", ".pth", ".distcp", ".gguf"))]:
+        raise ChangeoverError(
+            f"{folder} holds no .safetensors file, only {some(others, 3)}; convert the model to safetensors, "
+            "as save_pretrained does"
+        )
+    raise ChangeoverError(f"{folder} holds no .safetensors file; save the model there first")
+
+
+def _refuse_pointer(file: Path) -> None:
+    with suppress(OSError), file.open("rb") as opened:
+        if opened.read(len(_POINTER)) == _POINTER:
+            raise ChangeoverError(f"{file} is only a Git LFS pointer; run `git lfs pull` in its folder")
 
 
 def _read(file: Path, tensors: dict[str, torch.Tensor]) -> None:
@@ -71,6 +112,7 @@ def _read(file: Path, tensors: dict[str, torch.Tensor]) -> None:
         with safe_open(file, framework="pt") as opened:
             found = {name: opened.get_tensor(name) for name in list(opened.keys())}
     except (SafetensorError, OSError) as error:
+        _refuse_pointer(file)
         raise ChangeoverError(
             f"{file} is truncated or is not a safetensors file ({error}); save or download it again"
         ) from error

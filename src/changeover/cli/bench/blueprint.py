@@ -1,7 +1,7 @@
 """A model with no weights, and the values that the bench gives it. Any process can make any version."""
 
 import itertools
-import json
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from changeover.cli.bench.job import PRESETS, Job
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError
 from changeover.layout.transformers import conversions
 
 MAX_TENSORS = 1_000_000
@@ -56,20 +56,22 @@ def _build(job: Job) -> nn.Module:
             raise ChangeoverError(f"--model {job.model}: give 1 to {MAX_TENSORS} tensors of at least 1 KiB")
         return nn.ParameterList(torch.empty(kib, 512, dtype=torch.bfloat16) for _ in range(count))
 
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
+    from changeover.integrations.local.config import read_config, unloadable
+
+    model = os.path.expanduser(PRESETS.get(job.model.lower(), job.model))
     try:
-        if preset := PRESETS.get(job.model.lower()):
-            config = AutoConfig.for_model(**json.loads(preset.read_text()))
-        else:
-            config = AutoConfig.from_pretrained(job.model, trust_remote_code=job.trust_remote_code)
+        config = read_config(model, job.trust_remote_code)
+    except ChangeoverError as error:
+        if os.path.lexists(model):
+            raise
+        raise ChangeoverError(f"{error} The presets are {', '.join(PRESETS)}.") from error
+    try:
         if job.layers is not None:
             config.get_text_config().num_hidden_layers = job.layers
         return AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, trust_remote_code=job.trust_remote_code
         )
     except Exception as error:
-        raise ChangeoverError(
-            f"--model {job.model}: {describe(error).splitlines()[0]}; give one of {', '.join(PRESETS)}, "
-            "COUNTxKIB such as 2000x524, a config.json, or a model's folder or hub name"
-        ) from error
+        raise unloadable(job.model, error) from error

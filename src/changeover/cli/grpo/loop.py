@@ -16,9 +16,9 @@ from changeover.cli.grpo.policy import Policy, Sample, advantages, compute_dtype
 from changeover.cli.grpo.rewards import load_reward, score
 from changeover.cli.ranks import Rank
 from changeover.errors import ChangeoverError, describe
-from changeover.integrations.local import Completion
-from changeover.integrations.local.engine import LocalEngine
-from changeover.integrations.local.loading import context_length, load_config, load_tokenizer
+from changeover.integrations.local import Completion, LocalEngine
+from changeover.integrations.local.config import context_length
+from changeover.integrations.local.loading import load_config, load_tokenizer
 from changeover.sync.report import Phase
 from changeover.sync.timeline import Timeline
 
@@ -84,9 +84,8 @@ def train(rank: Rank, job: Job, start: engines.Start = engines.start, address: s
         if rank.index == 0:
             announce("Reading the tokenizer and the prompts")
             task = Task(job)
-        dist.all_reduce(
-            torch.zeros(1)
-        )  # Other ranks would meet a bad --model first, and explain it less well.
+        # Without this wait, other ranks would meet a bad --model first, and explain it less well.
+        dist.all_reduce(torch.zeros(1))
         if rank.index == 0:
             announce("Loading the engine")
             generator = start(job, rank.device, compute_dtype(rank.device))

@@ -8,8 +8,11 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from changeover.cli.grpo.job import Example
@@ -63,20 +66,27 @@ def split_name(name: str) -> tuple[str, str]:
     return module, function
 
 
+def _run_file(file: Path) -> ModuleType:
+    """An import would find another module of the file's name, such as `math`, if that one is loaded."""
+    name = "_changeover_reward"
+    module = sys.modules[name] = ModuleType(name)  # dataclasses and pickle look there
+    module.__file__ = str(file)
+    SourceFileLoader(name, str(file)).exec_module(module)
+    return module
+
+
 def load_reward(name: str | None) -> Reward:
     if name is None:
         return gsm8k
     module, attribute = split_name(name)
-    folder = os.getcwd()
-    if module.endswith(".py"):
-        folder, module = str(Path(module).absolute().parent), Path(module).stem
-    sys.path.insert(0, folder)
+    file = Path(os.path.expanduser(module)).absolute() if module.lower().endswith(".py") else None
+    folder = file.parent if file else Path.cwd()
+    sys.path.insert(0, str(folder))
     try:
-        function = getattr(importlib.import_module(module), attribute)
-    except Exception as error:
-        raise ChangeoverError(
-            f"Can't load --reward {name!r}: {describe(error)}. The module must be installed, or in {folder}."
-        ) from error
+        function = getattr(_run_file(file) if file else importlib.import_module(module), attribute)
+    except (Exception, SystemExit) as error:
+        remedy = "Give a Python file, in UTF-8" if file else f"The module must be installed, or in {folder}"
+        raise ChangeoverError(f"Can't load --reward {name!r}: {describe(error)}. {remedy}.") from error
     try:
         inspect.signature(function).bind("completion", "answer")
     except (TypeError, ValueError) as error:
@@ -95,8 +105,9 @@ def score(reward: Reward, completion: str, example: Example) -> float:
             f"The reward function raised {describe(error)} at {frame.filename}:{frame.lineno}, for "
             f"{example.where} and the completion {completion[:200]!r}. It must accept any text."
         ) from error
-    if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise ChangeoverError(
-            f"The reward function returned {repr(value)[:80]} for {example.where}. Return a finite number."
-        )
-    return float(value)
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # as from text, or a tensor of several
+        if math.isfinite(value):
+            return float(value)
+    raise ChangeoverError(
+        f"The reward function returned {value!r:.80} for {example.where}. Return a finite number."
+    )

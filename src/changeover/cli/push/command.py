@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from changeover.cli.push.display import watch
-from changeover.cli.push.locate import locate
 from changeover.errors import ChangeoverError
 
 MAX_ENGINES = 256
@@ -52,6 +51,7 @@ def push(
         raise ChangeoverError("--timeout must be a number.")
 
     from changeover.cli.push.deliver import deliver
+    from changeover.cli.push.locate import locate
     from changeover.integrations.engines import adapt
     from changeover.layout.checkpoint import Checkpoint
 

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from changeover.errors import ChangeoverError, describe
-
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+from changeover.layout.checkpoint import INDEX, SINGLE, read_index
 
 
 def locate(checkpoint: str, revision: str | None) -> Path:
@@ -17,7 +16,8 @@ def locate(checkpoint: str, revision: str | None) -> Path:
         return path
     # A mistyped path shouldn't be looked up on the hub.
     owner, slash, name = checkpoint.partition("/")
-    if not owner or owner[0] in ".~" or "/" in name or (slash and os.path.isdir(owner)):
+    is_name = owner and owner[0] not in ".~" and "/" not in name and not checkpoint.endswith(".safetensors")
+    if not is_name or (slash and os.path.isdir(owner)):
         raise ChangeoverError(f"The checkpoint {checkpoint!r} does not exist. Check the path.")
     try:
         return _download(checkpoint, revision)
@@ -33,15 +33,13 @@ def locate(checkpoint: str, revision: str | None) -> Path:
 def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    from changeover.layout.checkpoint import read_index
-
     # A repository may hold the same weights again under other names, for other programs.
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=[_INDEX, _SINGLE]))
-    if (folder / _INDEX).exists():
-        for shard in sorted(set(read_index(folder / _INDEX).values())):
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=[INDEX, SINGLE]))
+    if (folder / INDEX).exists():
+        for shard in sorted(set(read_index(folder / INDEX).values())):
             # The folder is named for its commit, so a branch that moves meanwhile can't mix two.
             hf_hub_download(name, shard, revision=folder.name)
         return folder
-    if not (folder / _SINGLE).exists():
-        raise ChangeoverError(f"{name} has no {_SINGLE} and no {_INDEX}. Convert it to safetensors first.")
-    return folder / _SINGLE
+    if not (folder / SINGLE).exists():
+        raise ChangeoverError(f"{name} has no {SINGLE} and no {INDEX}. Convert it to safetensors first.")
+    return folder / SINGLE

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+from changeover.arguments import seconds, whole_number
 from changeover.errors import ChangeoverError
 from changeover.integrations.local.messages import (
     LOAD_SECONDS,
@@ -74,18 +75,16 @@ class LocalEngine:
         dtype = str(dtype).removeprefix("torch.")
         if dtype not in _DTYPES:
             raise ChangeoverError(f"Unknown dtype {dtype!r}. Use one of {', '.join(_DTYPES)}.")
-        if not _is_real(timeout) or not 0 < timeout <= MAX_TIMEOUT:
-            raise ChangeoverError(f"timeout must be above 0 and at most {MAX_TIMEOUT:,.0f}, not {timeout!r}.")
-        self._ranks = _whole("tp", tp, 1, MAX_TP)
-        self._timeout = float(timeout)
+        self._ranks = whole_number("tp", tp, 1, MAX_TP)
+        self._timeout = seconds("timeout", timeout, MAX_TIMEOUT)
         if kv_cache_bytes is not None:
-            kv_cache_bytes = _whole("kv_cache_bytes", kv_cache_bytes, 1, 1 << 44)
+            kv_cache_bytes = whole_number("kv_cache_bytes", kv_cache_bytes, 1, 1 << 44)
         load = Load(
             model=os.path.expanduser(model),
             device=_device_names(device),
             dtype=dtype,
             trust_remote_code=bool(trust_remote_code),
-            max_batch=_whole("max_batch", max_batch, 1, MAX_PROMPTS),
+            max_batch=whole_number("max_batch", max_batch, 1, MAX_PROMPTS),
             kv_cache_bytes=kv_cache_bytes,
             timeout=self._timeout,
         )
@@ -114,7 +113,7 @@ class LocalEngine:
 
     @property
     def state(self) -> State:
-        """ "asleep", "mapped", "updating", "serving" or "broken": that of the rank furthest from serving."""
+        """That of the rank furthest from serving: "asleep", "mapped", "updating", "serving" or "broken"."""
         states = [answer.state for answer in self._answers.values()]
         order: list[State] = ["asleep", "broken", "mapped", "serving"]
         return "updating" if self._updating else min(states, key=order.index)
@@ -154,13 +153,11 @@ class LocalEngine:
         Tokens are drawn from the whole vocabulary at `temperature`; 0 is greedy. The same call with the same
         `seed` and weights gives the same result.
         """
-        if not _is_real(temperature) or not 0 <= temperature < math.inf:
-            raise ChangeoverError(f"temperature must be 0 or a positive number, not {temperature!r}.")
         request = Generate(
             prompts=_plain(prompts),
-            max_new_tokens=_whole("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS),
-            temperature=float(temperature),
-            seed=secrets.randbits(63) if seed is None else _whole("seed", seed, 0, 2**64 - 1),
+            max_new_tokens=whole_number("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS),
+            temperature=_temperature(temperature),
+            seed=secrets.randbits(63) if seed is None else whole_number("seed", seed, 0, 2**64 - 1),
         )
         with self._turn:
             self._settle()
@@ -276,14 +273,10 @@ class LocalEngine:
         return self._answers[0]
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, numbers.Real)
-
-
-def _whole(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise ChangeoverError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
-    return int(value)
+def _temperature(value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ChangeoverError(f"temperature is {value!r}; give 0 or a positive number")
+    return float(value)
 
 
 def _device_names(device: object) -> str | list[str] | None:

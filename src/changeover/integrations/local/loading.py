@@ -3,27 +3,25 @@
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.distributed import DistributedConfig
 
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, describe, some
+from changeover.integrations.local.config import read_config, unloadable
 from changeover.integrations.local.group import backend_for
 from changeover.integrations.local.messages import Load
+from changeover.layout.checkpoint import Checkpoint
 
 
 def load_config(model: str, trust_remote_code: bool) -> Any:
-    if os.path.exists(model) and not os.path.isfile(os.path.join(model, "config.json")):
-        raise ChangeoverError(f"{model} holds no config.json. Give a folder written by save_pretrained.")
-    if model.startswith(("/", ".", "~")) and not os.path.exists(model):
-        raise ChangeoverError(f"The model folder {model} does not exist. Check the path.")
-    try:
-        return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise _unloadable(model, error) from error
+    if os.path.isfile(model):
+        raise ChangeoverError(f"{model} is a file. Give the model's folder, as written by save_pretrained.")
+    return read_config(model, trust_remote_code)
 
 
 def load_tokenizer(model: str, trust_remote_code: bool) -> Any:
@@ -41,9 +39,19 @@ def load_tokenizer(model: str, trust_remote_code: bool) -> Any:
 
 def load_weights(model: str, trust_remote_code: bool, **options: Any) -> Any:
     try:
-        return AutoModelForCausalLM.from_pretrained(model, trust_remote_code=trust_remote_code, **options)
+        result: Any = AutoModelForCausalLM.from_pretrained(
+            model, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+        )
     except Exception as error:
-        raise _unloadable(model, error) from error
+        if any(Path(model).glob("*.safetensors*")):
+            Checkpoint(Path(model)).tensors()  # its errors name the damaged file, and transformers' don't
+        raise unloadable(model, error) from error
+    loaded, outcome = result
+    if missing := sorted(outcome["missing_keys"]):  # transformers has given them random values
+        raise ChangeoverError(
+            f"{model} has no weights for {some(missing)}. Save the whole model, with its own config.json."
+        )
+    return loaded
 
 
 def load_shard(request: Load, devices: Sequence[torch.device], rank: int) -> Any:
@@ -86,15 +94,3 @@ def tensor_parallel_plan(config: Any, size: int, can_gather: bool, trust_remote_
         return plan
     whole = ("colwise_gather_output", "colwise_rep", "embedding_rowwise")
     return {name: style for name, style in plan.items() if style not in whole}
-
-
-def context_length(config: Any) -> int | None:
-    length = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
-    return length if isinstance(length, int) and length > 0 else None
-
-
-def _unloadable(model: str, error: Exception) -> ChangeoverError:
-    return ChangeoverError(
-        f"Can't load the model {model!r}. It must be a causal language model, in a folder or on the "
-        f"Hugging Face Hub. transformers says: {describe(error)}"
-    )

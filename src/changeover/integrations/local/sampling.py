@@ -12,7 +12,8 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from changeover.errors import ChangeoverError
 from changeover.integrations.local.cache import Caches
-from changeover.integrations.local.loading import context_length, load_tokenizer
+from changeover.integrations.local.config import context_length
+from changeover.integrations.local.loading import load_tokenizer
 from changeover.integrations.local.messages import Completion, Generate, Load
 
 
