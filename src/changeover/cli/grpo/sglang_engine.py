@@ -30,6 +30,7 @@ class Generator:
             raise ChangeoverError(
                 f"--engine sglang can't import SGLang ({error}). Install it in this environment."
             ) from None
+        before = dict(os.environ)
         try:
             self.engine: Any = Engine(
                 model_path=job.model,
@@ -44,6 +45,7 @@ class Generator:
             )
         except Exception as error:
             raise ChangeoverError(f"SGLang didn't start on {job.model}: {describe(error)}") from error
+        _restore_nccl_settings(before)
 
     def generate(
         self, prompts: Sequence[Sequence[int]], *, max_new_tokens: int, temperature: float, seed: int
@@ -64,6 +66,15 @@ class Generator:
 
     def close(self) -> None:
         self.engine.shutdown()
+
+
+def _restore_nccl_settings(before: dict[str, str]) -> None:
+    """SGLang sets these here for its own processes to inherit. Trainer ranks must agree on them."""
+    for name in [name for name in os.environ if name.startswith(("NCCL_", "CUDA_DEVICE_MAX_CONNECTIONS"))]:
+        if name in before:
+            os.environ[name] = before[name]
+        else:
+            del os.environ[name]
 
 
 def _completion(prompt: list[int], info: dict[str, Any]) -> Completion:
