@@ -46,16 +46,22 @@ def plan(
 ) -> dict[int, list[Copy]]:
     """The copies that fill `pieces`, by the trainer rank that they read."""
     copies: dict[int, list[Copy]] = defaultdict(list)
+    for piece, box, rank, source in sources_of(manifest, pieces, distance, reader, remote or {}):
+        copies[rank] += copies_of(piece.tensor, counts(box), source.view_of(box), piece.view_of(box))
+    return {rank: merge(found) for rank, found in sorted(copies.items())}
+
+
+def sources_of(
+    manifest: Manifest, pieces: list[Piece], distance: Distance, reader: int, remote: Remote
+) -> Iterator[tuple[Piece, Box, int, Piece]]:
+    """Each part of each piece, with the trainer rank and the piece that it is read from."""
     fixed, replicated = divide(manifest, pieces)
     load: Counter[int] = Counter()
     for part in fixed:
         load[part.replicas[0][0]] += part.nbytes
-    chosen = chain(
-        (part.replicas[0] for part in fixed), choose(replicated, distance, reader, load, remote or {})
-    )
+    chosen = chain((part.replicas[0] for part in fixed), choose(replicated, distance, reader, load, remote))
     for (piece, box, _, _), (rank, source) in zip(fixed + replicated, chosen, strict=True):
-        copies[rank] += copies_of(piece.tensor, counts(box), source.view_of(box), piece.view_of(box))
-    return {rank: merge(found) for rank, found in sorted(copies.items())}
+        yield piece, box, rank, source
 
 
 def divide(manifest: Manifest, pieces: list[Piece]) -> tuple[list[Part], list[Part]]:

@@ -1,9 +1,9 @@
 """Plan the copies that quantise, or that merge an adapter, beside the plain ones."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import chain, product
+from itertools import product
 from operator import mul
 
 from changeover.layout.boxes import Box, carve, counts, intersect
@@ -11,7 +11,7 @@ from changeover.layout.fp8 import BLOCK, FP8, SUFFIX, covered, elements, touched
 from changeover.layout.records import WIDE, Delta, Layout, Piece, View
 from changeover.plan.copies import MAX_ELEMENTS, Copy, Transform
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import Distance, Remote, choose, divide, plan
+from changeover.plan.planner import Distance, Remote, plan, sources_of
 from changeover.plan.scales import Table
 
 _SIDE = 1 << 14
@@ -62,15 +62,7 @@ class Planner:
         for piece in pieces:
             (others if quantises(piece) or piece.tensor in manifest.adapted else plain).append(piece)
         copies = defaultdict(list, plan(manifest, plain, self._distance, reader, self._remote))
-        fixed, replicated = divide(manifest, others)
-        load: Counter[int] = Counter()
-        for part in fixed:
-            load[part.replicas[0][0]] += part.nbytes
-        chosen = chain(
-            (part.replicas[0] for part in fixed),
-            choose(replicated, self._distance, reader, load, self._remote),
-        )
-        for (piece, box, _, _), (rank, source) in zip(fixed + replicated, chosen, strict=True):
+        for piece, box, rank, source in sources_of(manifest, others, self._distance, reader, self._remote):
             if quantises(piece):
                 copies[rank] += self._quantising(rank, source, piece, box)
             else:
