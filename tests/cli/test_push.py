@@ -11,7 +11,7 @@ from changeover import ChangeoverError
 from changeover.cli.main import main
 from changeover.cli.push.locate import locate
 from changeover.integrations import engines
-from tests.integrations.test_remote import Toy
+from tests.support.toy import Toy
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 CONTEXT = 96
 EOS = 1
+PROMPTS = [[3, 4, 5], [9]]
 _WORDS = ["<pad>", "<eos>", "<unk>", *string.digits, *string.ascii_lowercase, *" +=.:?\n#-"]
 VOCABULARY = len(_WORDS)
 
@@ -98,3 +99,7 @@ def gap(model, completions, temperature: float = 1.0) -> torch.Tensor:
             for one in completions
         ]
     ).abs()
+
+
+def serves(engine, model):
+    return bool(gap(model, engine.generate(PROMPTS, max_new_tokens=4)).max() < 1e-4)

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-import changeover
 from tests.support.processes import fails
-from tests.support.weights import VERSIONS, checkpoint, overwrite, step
+from tests.support.weights import syncs
 
 SPEC = {"w": (4, 3)}
 
@@ -27,13 +26,9 @@ class Engine(nn.Module):
         self.after_loading(self)
 
 
-def syncs(address, module):
+def versions(address, module):
     """The trainer's weight and the engine's report, after each of three syncs."""
-    weights = checkpoint(SPEC, 0)
-    with changeover.Sender(weights, address) as sender, changeover.Receiver(module, address) as receiver:
-        for version in VERSIONS:
-            overwrite(weights, checkpoint(SPEC, version))
-            yield weights["w"], step(sender, receiver)[1]
+    return ((weights["w"], reports[1]) for weights, reports in syncs(address, SPEC, module))
 
 
 def zeros():
@@ -101,7 +96,7 @@ DOUBLED = {  # how the engine keeps twice its weight, and how many tensors then 
 def test_a_derived_tensor_is_updated(address, kind):
     make, fallback = DOUBLED[kind]
     module, read = make()
-    for weight, report in syncs(address, module):
+    for weight, report in versions(address, module):
         assert read(module).equal(weight * 2)
         assert report.fallback == fallback
 
@@ -111,7 +106,7 @@ def test_a_refusal_leaves_a_derived_tensor_alone(address, kind):
     module, read = DOUBLED[kind][0]()
     module.unsent, before = nn.Parameter(torch.ones(1)), read(module).clone()
     with fails("unsent"):
-        next(syncs(address, module))
+        next(versions(address, module))
     assert read(module).equal(before)
 
 
@@ -124,14 +119,14 @@ def test_a_second_model_that_the_loader_also_fills(address):
         draft.load_weights(weights)
 
     module.load_weights = load_both
-    for weight, _ in syncs(address, module):
+    for weight, _ in versions(address, module):
         assert module.w.equal(weight) and draft.w.equal(weight)
 
 
 def test_an_attribute_that_the_first_sync_made_keeps_its_address(address):
     module, read = assigned(lambda m: m, "d", d=None)
     captured = None
-    for weight, report in syncs(address, module):
+    for weight, report in versions(address, module):
         captured = read(module) if captured is None else captured
         assert captured.equal(weight * 2)
         assert report.planned == (report.version == 1)
@@ -139,7 +134,7 @@ def test_an_attribute_that_the_first_sync_made_keeps_its_address(address):
 
 def test_a_cache_that_the_loader_resets_is_reset(address):
     module = Engine(lambda m: setattr(m, "cache", None), cache=None)
-    for weight, report in syncs(address, module):
+    for weight, report in versions(address, module):
         assert (module.cache, report.fallback) == (None, 0)
         assert report.planned == (report.version < 3)
         module.cache = weight * 2  # as the next forward pass would
@@ -147,60 +142,60 @@ def test_a_cache_that_the_loader_resets_is_reset(address):
 
 def test_a_cache_that_the_loader_empties_is_emptied(address):
     module = Engine(lambda m: m.cache.clear(), cache={})
-    for weight, _ in syncs(address, module):
+    for weight, _ in versions(address, module):
         assert not module.cache
         module.cache["w"] = weight * 2
 
 
 def test_a_derived_tensor_that_appears_later(address):
     module = Engine(lambda m: hasattr(m, "d") and m.d.copy_(m.w * 2))
-    for weight, _ in syncs(address, module):
+    for weight, _ in versions(address, module):
         module.d = getattr(module, "d", weight * 2)
         assert module.d.equal(weight * 2)
 
 
 def test_a_list_of_tensors_that_the_engine_replaces(address):
     module, read = in_place(lambda m: m.d[0], d=[zeros()])
-    for weight, _ in syncs(address, module):
+    for weight, _ in versions(address, module):
         assert read(module).equal(weight * 2)
         module.d = [tensor.clone() for tensor in module.d]
 
 
 def test_a_loader_that_caches_its_parameters_is_still_traced(address):
     module = Engine(lambda m: setattr(m, "by_name", dict(m.named_parameters())))
-    for weight, report in syncs(address, module):
+    for weight, report in versions(address, module):
         assert module.w.equal(weight) and report.fallback == 0
 
 
 def test_assigning_to_a_view_of_a_weight_leaves_the_weight_alone(address):
     module, read = assigned(lambda m: m, "d")
     module.d = module.w.data
-    for weight, _ in syncs(address, module):
+    for weight, _ in versions(address, module):
         assert module.w.equal(weight) and read(module).equal(weight * 2)
 
 
 def test_a_loader_that_compares_its_weights_addresses_is_still_traced(address):
     module = Engine(lambda m: m.w.data_ptr() == m.w[0].data_ptr())
-    for weight, report in syncs(address, module):
+    for weight, report in versions(address, module):
         assert module.w.equal(weight) and report.fallback == 0
 
 
 def test_a_flag_that_the_loader_sets_is_set(address):
     module = Engine(lambda m: setattr(m, "stale", True), stale=True)
-    for _, report in syncs(address, module):
+    for _, report in versions(address, module):
         assert (module.stale, report.fallback) == (True, 0)
         module.stale = False  # as the next forward pass would
 
 
 def test_a_constant_that_the_loader_makes_is_made(address):
     module = Engine(lambda m: setattr(m, "scale", torch.arange(2.0)), scale=None)
-    for _, report in syncs(address, module):
+    for _, report in versions(address, module):
         assert module.scale.equal(torch.arange(2.0)) and report.fallback == 0
 
 
 def test_a_list_that_steers_the_loader_is_followed_when_it_changes(address):
     module = Engine(lambda m: m.w.copy_(m.w[m.rows]), rows=[0, 1, 2, 3])
-    for weight, _ in syncs(address, module):
+    for weight, _ in versions(address, module):
         assert module.w.equal(weight[module.rows])
         module.rows.append(module.rows.pop(0))
 
@@ -239,6 +234,6 @@ def reads_the_new_values(module):
 )
 def test_an_assignment_is_a_copy_only_if_the_loader_cannot_tell(address, after_loading, fallback):
     module = Engine(after_loading, d=zeros())
-    for weight, report in syncs(address, module):
+    for weight, report in versions(address, module):
         assert module.w.equal(weight * 2) and module.d.equal(weight)
         assert report.fallback == fallback

@@ -8,18 +8,20 @@ import torch
 from torch import nn
 
 import changeover
-from tests.support.processes import fails
 from tests.support.weights import (
-    VERSIONS,
+    Loading,
+    Strict,
     Tensors,
     addresses,
     assert_same,
+    by_name,
     checkpoint,
     loaded,
     overwrite,
     poison,
-    snapshot,
+    refused_here,
     step,
+    syncs,
 )
 
 SPEC = {"w": (12, 4), "other": (3,)}
@@ -44,14 +46,11 @@ class Engine(nn.Module):
 def check(address, make, fallback, spec=SPEC, device="cpu"):
     with torch.device(device):
         module, fresh = make(), make()
-    weights, before = checkpoint(spec, 0, device), addresses(module)
-    with changeover.Sender(weights, address) as sender, changeover.Receiver(module, address) as receiver:
-        for version in VERSIONS:
-            overwrite(weights, checkpoint(spec, version))
-            poison(module)
-            assert [report.fallback for report in step(sender, receiver)] == [fallback] * 2
-            assert_same(module, loaded(poison(fresh), checkpoint(spec, version, device)))
-            assert_same(weights, checkpoint(spec, version))
+    before = addresses(poison(module))
+    for weights, reports in syncs(address, spec, module, device):
+        assert [report.fallback for report in reports] == [fallback] * 2
+        assert_same(module, loaded(poison(fresh), weights))
+        poison(module)
     assert fallback or addresses(module).items() >= before.items()
 
 
@@ -201,12 +200,12 @@ def test_all_that_a_fused_parameter_needs_falls_back_together(address):
 
 @pytest.mark.parametrize(("scale", "fallback"), [(lambda t: t, 0), (lambda t: t * 2, 2)])
 def test_a_loader_that_insists_on_every_tensor(address, scale, fallback):
-    class Strict(Tensors):
+    class Scaling(Strict):
         def load_weights(self, weights):
             given = dict(weights)
-            self.load_state_dict(given | {"w": scale(given["w"])})
+            super().load_weights(given | {"w": scale(given["w"])})
 
-    check(address, lambda: Strict(checkpoint(SPEC, 0)), fallback)
+    check(address, lambda: Scaling(checkpoint(SPEC, 0)), fallback)
 
 
 def test_work_that_a_loader_does_on_every_call_is_not_done_twice(address):
@@ -241,15 +240,13 @@ def test_work_on_a_tensor_that_falls_back_keeps_its_turn(address, derive, after,
 
 
 def test_a_tensor_that_falls_back_reads_another_as_it_was_at_its_turn(address):
-    class Mixing(Tensors):
-        def load_weights(self, weights):
-            for name, tensor in weights:
-                self.get_parameter(name).data.copy_(tensor + self.a.data if name == "b" else tensor)
-                if name == "c":
-                    self.a.data.mul_(2)
+    def load(module, name, tensor):
+        by_name(module, name, tensor + module.a.data if name == "b" else tensor)
+        if name == "c":
+            module.a.data.mul_(2)
 
     spec = dict.fromkeys("abc", (3,))
-    check(address, lambda: Mixing(checkpoint(spec, 0)), fallback=3, spec=spec)
+    check(address, lambda: Loading(spec, load), fallback=3, spec=spec)
 
 
 @pytest.mark.parametrize(
@@ -262,9 +259,7 @@ def test_a_tensor_that_falls_back_reads_another_as_it_was_at_its_turn(address):
 )
 def test_rows_that_no_index_overwrites_still_need_a_source(address, load, message):
     module = Engine(load, shape=(14, 4))
-    sender, receiver = changeover.Sender(checkpoint(SPEC, 1), address), changeover.Receiver(module, address)
-    with sender, receiver, fails(message):
-        step(sender, receiver)
+    refused_here(address, checkpoint(SPEC, 1), module, message)
 
 
 @pytest.mark.parametrize("kind", [*TRACED, *UNTRACED])
@@ -273,12 +268,7 @@ def test_learning_changes_nothing(address, kind):
     module = Engine((TRACED | UNTRACED)[kind])
     module.unsent = nn.Parameter(torch.ones(1))
     overwrite(module, checkpoint(SPEC | {"unsent": (1,)}, 0))
-    before, places = snapshot(module), addresses(module)
-    sender, receiver = changeover.Sender(checkpoint(SPEC, 1), address), changeover.Receiver(module, address)
-    with sender, receiver, fails("unsent"):
-        step(sender, receiver)
-    assert_same(module, before)
-    assert addresses(module) == places
+    refused_here(address, checkpoint(SPEC, 1), module, "unsent")
 
 
 def test_a_traced_loader_is_not_called_again(address):
@@ -309,25 +299,13 @@ def test_a_map_that_steers_the_loader_is_followed_when_it_changes(address):
 
 def test_a_parameter_computed_only_from_itself_still_needs_a_source(address):
     module = Engine(lambda m, t: m.w.data.copy_(m.w.data * 2))
-    sender, receiver = changeover.Sender(checkpoint(SPEC, 1), address), changeover.Receiver(module, address)
-    with sender, receiver, fails("loaded into w;"):
-        step(sender, receiver)
+    refused_here(address, checkpoint(SPEC, 1), module, "loaded into w;")
 
 
 def test_a_name_that_the_loader_rejects_is_reported_with_its_remedy(address):
-    module = Tensors(checkpoint(SPEC, 0))
-
-    def load(weights):
-        for name, tensor in weights:
-            dict(module.named_parameters())[name].data.copy_(tensor)
-
-    sender = changeover.Sender(checkpoint(SPEC | {"value_head": (2,)}, 1), address)
-    with (
-        sender,
-        changeover.Receiver(module, address, load) as receiver,
-        fails("value_head", "KeyError", "ignore"),
-    ):
-        step(sender, receiver)
+    module = Loading(SPEC, lambda m, name, tensor: dict(m.named_parameters())[name].data.copy_(tensor))
+    weights = checkpoint(SPEC | {"value_head": (2,)}, 1)
+    refused_here(address, weights, module, "value_head", "KeyError", "ignore")
 
 
 @pytest.mark.parametrize("known", ["embedding", "head"])
@@ -346,6 +324,4 @@ def test_a_loader_need_know_only_one_name_of_a_tied_tensor(address, known):
 
 def test_rows_that_a_loader_puts_in_one_place_are_refused(address):
     module = Engine(lambda m, t: [m.w.data.copy_(half) for half in t.chunk(2)], shape=(6, 4))
-    sender, receiver = changeover.Sender(checkpoint(SPEC, 1), address), changeover.Receiver(module, address)
-    with sender, receiver, fails("different elements of w", "offsets"):
-        step(sender, receiver)
+    refused_here(address, checkpoint(SPEC, 1), module, "different elements of w", "offsets")

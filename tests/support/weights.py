@@ -48,6 +48,27 @@ class Tensors(nn.Module):
                 module.register_buffer(leaf, tensor)
 
 
+class Loading(Tensors):
+    """An engine whose loader is the function `load(module, name, tensor)`."""
+
+    def __init__(self, spec, load):
+        super().__init__(checkpoint(spec, -1, torch.get_default_device()))
+        self.load = load
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.load(self, name, tensor)
+
+
+def by_name(module, name, tensor):
+    module.get_parameter(name).data.copy_(tensor)
+
+
+class Strict(Tensors):
+    def load_weights(self, weights):
+        self.load_state_dict(dict(weights))
+
+
 def local(tensor):
     return getattr(tensor, "_local_tensor", tensor).detach()
 
@@ -171,6 +192,34 @@ def refused(address, trainer, engine, *parts, ranks=(1, 1), frozen=(), **options
         assert_same(module, before)
 
     run(Side(train, ranks[0]), Side(serve, ranks[1], grouped=False))
+
+
+def refused_here(address, weights, module, *parts, **options):
+    """As `refused`, for one sync within this process. `options` are the Receiver's."""
+    before, places = snapshot(module), addresses(module)
+    with (
+        changeover.Sender(weights, address) as sender,
+        changeover.Receiver(module, address, **options) as receiver,
+    ):
+        with fails(*parts):
+            step(sender, receiver)
+        assert not receiver.broken
+    assert_same(module, before)
+    assert addresses(module) == places
+
+
+def syncs(address, spec, module, device="cpu", *, quantize=None, **options):
+    """Within this process, each version's own copy of its weights, with its reports, once it has arrived."""
+    weights = checkpoint(spec, 0, device)
+    with (
+        changeover.Sender(weights, address, **options) as sender,
+        changeover.Receiver(module, address, quantize=quantize) as receiver,
+    ):
+        for version in VERSIONS:
+            overwrite(weights, expected := checkpoint(spec, version, device))
+            reports = step(sender, receiver)
+            assert_same(weights, expected)
+            yield expected, reports
 
 
 def step(sender, *receivers, **arguments):

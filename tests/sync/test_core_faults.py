@@ -10,8 +10,11 @@ from changeover.transport.exports import Ring
 from tests.support.processes import Side, run
 from tests.support.weights import (
     VERSIONS,
+    Loading,
+    Strict,
     Tensors,
     assert_same,
+    by_name,
     checkpoint,
     loaded,
     overwrite,
@@ -23,22 +26,6 @@ from tests.support.weights import (
 
 def plain(spec, **changes):
     return lambda rank: Tensors(checkpoint(spec | changes, -1, torch.get_default_device()))
-
-
-class Loading(Tensors):
-    """An engine whose loader is the function `load(module, name, tensor)`."""
-
-    def __init__(self, spec, load):
-        super().__init__(checkpoint(spec, -1, torch.get_default_device()))
-        self.load = load
-
-    def load_weights(self, weights):
-        for name, tensor in weights:
-            self.load(self, name, tensor)
-
-
-def by_name(module, name, tensor):
-    module.get_parameter(name).data.copy_(tensor)
 
 
 # Incomplete update
@@ -99,11 +86,6 @@ def asserting(module, name, tensor):
     parameter = module.get_parameter(name)
     assert parameter.shape == tensor.shape
     parameter.data.copy_(tensor)
-
-
-class Strict(Tensors):
-    def load_weights(self, weights):
-        self.load_state_dict(dict(weights))
 
 
 @pytest.mark.parametrize(

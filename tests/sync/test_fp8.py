@@ -20,8 +20,9 @@ from tests.support.weights import (
     loaded,
     overwrite,
     poison,
-    snapshot,
+    refused_here,
     step,
+    syncs,
 )
 
 BF16 = torch.bfloat16
@@ -105,17 +106,15 @@ class Fusing(nn.Module):
 
 @pytest.mark.parametrize("quirk", [None, "allows no cast", "computes"])
 def test_the_loader_decides_what_is_quantised(address, device, route, quirk):
-    model = checkpoint(Fusing.SPEC, 0, device)
     with torch.device(device):
         engine, fresh = Fusing(quirk), Fusing(quirk)
-    with Sender(model, address, route=route) as sender, receiver(engine, address) as receiving:
-        for version in VERSIONS:
-            overwrite(model, checkpoint(Fusing.SPEC, version, device))
-            poison(engine)
-            report, _ = step(sender, receiving)
-            assert_same(engine, loaded(fresh, quantised_checkpoint(model, Fusing.QUANTISED.__contains__)))
-    assert report.routes == {route: sum(buffer.nbytes for buffer in engine.buffers())}
-    assert report.fallback == (quirk == "computes")
+    for model, (report, _) in syncs(
+        address, Fusing.SPEC, poison(engine), device, quantize="fp8-block", route=route
+    ):
+        assert_same(engine, loaded(fresh, quantised_checkpoint(model, Fusing.QUANTISED.__contains__)))
+        poison(engine)
+        assert report.routes == {route: sum(buffer.nbytes for buffer in engine.buffers())}
+        assert report.fallback == (quirk == "computes")
 
 
 def test_replicas_of_both_formats_take_one_sync(address, device):
@@ -168,12 +167,7 @@ class Half(nn.Module):
     ids=["a cut block", "no scales", "not asked for", "other blocks"],
 )
 def test_an_engine_that_cannot_be_filled_is_refused_by_name(address, engine, quantize, parts):
-    before = snapshot(engine)
-    with Sender({"w": torch.ones(384, 128)}, address) as sender:
-        with Receiver(engine, address, quantize=quantize) as receiving, fails(*parts):
-            step(sender, receiving)
-        assert not receiving.broken
-    assert_same(engine, before)
+    refused_here(address, {"w": torch.ones(384, 128)}, engine, *parts, quantize=quantize)
 
 
 def test_an_unknown_format_is_refused(address):

@@ -17,13 +17,18 @@ import changeover
 from changeover.integrations.remote.engine import RemoteEngine
 from changeover.integrations.remote.messages import Terms
 from changeover.memory import tag
-from tests.integrations.test_remote import Toy
-from tests.integrations.tiny_checkpoints import VOCABULARY, gap, random_model, save_checkpoint
+from tests.integrations.tiny_checkpoints import (
+    PROMPTS,
+    VOCABULARY,
+    gap,
+    random_model,
+    save_checkpoint,
+    serves,
+)
 from tests.support.memory import creations_fail, saves
 from tests.support.processes import Side, fails, run
+from tests.support.toy import Toy
 from tests.support.weights import assert_same, local, snapshot
-
-PROMPTS = [[3, 4, 5], [9]]
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +40,6 @@ def folder(tmp_path_factory):
 def engine(folder):
     with changeover.LocalEngine(folder, device="cpu") as engine:
         yield engine
-
-
-def serves(engine, model):
-    return bool(gap(model, engine.generate(PROMPTS, max_new_tokens=4)).max() < 1e-4)
 
 
 def is_offloaded(model):

@@ -18,9 +18,7 @@ from changeover.cli.ranks import Rank, Ranks
 from changeover.errors import ChangeoverError
 from changeover.sync.trainer import TrainerRank
 from changeover.transport.messages import Go
-from tests.integrations.tiny_checkpoints import gap, random_model, save_checkpoint
-
-PROMPTS = [[3, 4, 5], [9]]
+from tests.integrations.tiny_checkpoints import PROMPTS, random_model, save_checkpoint, serves
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +30,6 @@ def folder(tmp_path_factory):
 def engine(folder):
     with changeover.LocalEngine(folder, device="cpu") as engine:
         yield engine
-
-
-def serves(engine, model):
-    return bool(gap(model, engine.generate(PROMPTS, max_new_tokens=4)).max() < 1e-4)
 
 
 def test_rollout_syncs_on_entry_with_or_without_async(engine):

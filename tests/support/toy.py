@@ -1,0 +1,48 @@
+"""An engine that is one small module in this process, behind the parts that SGLang and vLLM share."""
+
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from changeover.integrations.remote.messages import decode_answers, decode_command, encode
+from changeover.integrations.remote.rank import Rank
+
+
+class Toy:
+    """A Host and its Channel. Sleep ruins every tensor."""
+
+    name, rank, group, group_size, gpu, keeps_weights = "the toy", 0, "", 1, None, False
+    quantize, frozen = None, ()
+
+    def __init__(self):
+        self.module = nn.ModuleDict(
+            {"text": nn.Linear(4, 3, bias=False), "tower": nn.Linear(2, 2, bias=False)}
+        )
+        self.module.register_buffer("rotary", torch.arange(5.0), persistent=False)
+        self.module.scales = [torch.full((2,), 7.0)]
+        self.tower = self.module.tower.weight.detach().clone()
+        self.own = Rank(self)
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.module.get_parameter(name).data.copy_(tensor)
+
+    def release(self):
+        for tensor in (*self.module.parameters(), self.module.rotary, self.module.scales[0]):
+            tensor.data.fill_(float("nan"))
+
+    @contextmanager
+    def updating(self, terms, wrote):
+        yield
+
+    def call(self, command, seconds):
+        return decode_answers(encode([self.own.answer(decode_command(encode(command)))]))
+
+    def caches(self):
+        return ()
+
+    def check(self, *, sleeps):
+        pass
+
+    wake_weights = wake_cache = close = caches
