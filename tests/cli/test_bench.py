@@ -44,9 +44,11 @@ def test_moonlights_preset_has_its_published_size():
     assert (len(tensors), round(sum(t.nbytes for t in tensors.values()) / 1e9, 1)) == (5317, 31.9)
 
 
-@pytest.mark.parametrize("model", ["0x5", "/no/such/folder"])
-def test_an_unknown_model(model):
-    with fails("--model"):
+@pytest.mark.parametrize(
+    ("model", "remedy"), [("0x5", "at least 1 KiB"), ("/no/such/folder", "The presets are deepseek-v3")]
+)
+def test_an_unknown_model(model, remedy):
+    with fails(model, remedy):
         Blueprint(job_for(model, "plain", "local", None, 1))
 
 

@@ -36,11 +36,16 @@ def grpo(
     ] = None,
     reward: Annotated[
         str | None,
-        Option(help="module:function, called with (completion, answer).", show_default="GSM8K's check"),
+        Option(
+            help="module:function or file.py:function, called with (completion, answer).",
+            show_default="GSM8K's check",
+        ),
     ] = None,
     steps: Annotated[int, Option(min=1, max=1_000_000, help="Rollouts, each with one update.")] = 3,
-    trainer: Annotated[str, Option(help="The trainer's layout.")] = "fsdp:dp=2",
-    engine: Annotated[str, Option(help="The engine's layout.")] = "local:tp=1",
+    trainer: Annotated[str, Option(help="The trainer's layout: fsdp:dp=N.")] = "fsdp:dp=2",
+    engine: Annotated[
+        str, Option(help="The engine's layout: local, sglang or vllm, and :tp=N.")
+    ] = "local:tp=1",
     save: Annotated[Path | None, Option(help="A new or empty folder for the trained model.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object for each step.")] = False,
     prompts: Annotated[int, Option(min=1, max=4096, help="Prompts in each step.")] = 4,

@@ -30,7 +30,7 @@ def plan(
     ] = "fsdp",
     engine: Annotated[str, Option(help="sglang:tp=,ep= or vllm:tp=,ep=")] = "sglang:tp=1",
     gpus: Annotated[int, Option(min=1, max=MAX_GPUS, help="The trainer and the engines share them all.")] = 8,
-    gpus_per_host: Annotated[int, Option(min=1, max=MAX_GPUS)] = 8,
+    gpus_per_host: Annotated[int, Option(min=1, max=MAX_GPUS, help="Joined by NVLink.")] = 8,
     gpu_memory: Annotated[str, Option(help="Of each GPU.")] = "80GB",
     reserve: Annotated[
         str, Option(help="On each GPU, for contexts, NCCL and the engine's activations.")

@@ -17,7 +17,7 @@ def push(
         str, Argument(help="A safetensors file or folder, or a name on the Hugging Face Hub.")
     ],
     to: Annotated[list[str], Option(metavar="URL...", help="SGLang or vLLM servers on this host.")],
-    more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    more: Annotated[list[str] | None, Argument(hidden=True, metavar="URL")] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     version: Annotated[
         int | None,
