@@ -141,6 +141,6 @@ class Fingerprint:
         # In this order, each step proves that the memory which the next one reads is alive: the tensors
         # are at these addresses, and so they still point at those storages.
         for window, indices, before in zip(self._windows, self._indices, self._bytes, strict=True):
-            if window[indices].tobytes() != before:
+            if not before.startswith(window[indices].data):  # equality, without a second copy
                 return False
         return True

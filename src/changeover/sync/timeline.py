@@ -26,6 +26,7 @@ class Timeline:
         self.phases: list[Phase] = []
         self._name: str | None = None
         self._start = self._began = 0.0
+        self._unsampled: list[tuple[str, float, float]] = []
 
     def begin(self, name: str) -> None:
         """End the current phase, if there is one, and begin the next."""
@@ -35,14 +36,23 @@ class Timeline:
     def follow(self, request: Message) -> None:
         """Begin the phase of a sync that this request opens, if it opens one."""
         if name := _PHASES.get(type(request)):
+            # Neither takes memory, and each look at the driver would hold the copy up by a fifth of a ms.
+            if self._name in ("meet", "check") and name in ("check", "copy"):
+                self._stop()
             self.begin(name)
 
     def end(self) -> None:
-        name, self._name = self._name, None
-        if name is not None:
+        if self._name is not None:
             try:
                 resident = resident_bytes()
             except cuda.DriverError:  # a GPU that has failed must not hide the first cause
                 resident = 0
-            seconds = time.perf_counter() - self._began
-            self.phases.append(Phase(name=name, start=self._start, seconds=seconds, resident_bytes=resident))
+            self._stop()
+            for name, start, seconds in self._unsampled:
+                self.phases.append(Phase(name=name, start=start, seconds=seconds, resident_bytes=resident))
+            self._unsampled.clear()
+
+    def _stop(self) -> None:
+        assert self._name is not None
+        self._unsampled.append((self._name, self._start, time.perf_counter() - self._began))
+        self._name = None
