@@ -24,6 +24,17 @@ from changeover.layout.inventory import is_dtensor, matches
 
 _CHECKED = "Megatron-Core 0.19.2 and Megatron-Bridge 0.6.2"
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+_QUANTISED = "TransformerEngine then holds its weights only in quantised form"
+_GROUPED = "TransformerEngine then hides the experts in one tensor of its own kind"
+_INTERLEAVED = "its gate and up rows alternate, and Megatron-Bridge's export takes them for two halves"
+_UNREADABLE = {
+    "fp8_param": _QUANTISED,
+    "fp4_param": _QUANTISED,
+    "moe_single_grouped_weight": _GROUPED,
+    "moe_single_grouped_bias": _GROUPED,
+    "moe_mlp_glu_interleave_size": _INTERLEAVED,
+    "moe_shared_expert_glu_interleave_size": _INTERLEAVED,
+}
 _log = logging.getLogger("changeover")
 
 
@@ -82,9 +93,20 @@ def finish_gathers(model: object) -> None:
     """With overlap_param_gather, a step leaves other ranks' updates out of the weights until the next forward
     pass. Collective."""
     for chunk in _replicators(model):
-        if chunk.ddp_config.overlap_param_gather:
-            with torch.no_grad():
-                chunk.start_param_sync(force_sync=True)
+        if not chunk.ddp_config.overlap_param_gather:
+            continue
+        if not chunk.ddp_config.use_distributed_optimizer:
+            raise ChangeoverError(
+                "without the distributed optimizer's layout, overlap_param_gather gathers into the gradient "
+                "buffers, which may be live or asleep; turn use_distributed_optimizer on, or the overlap off"
+            )
+        groups = (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
+        due = [group for group in groups if not group.param_gather_dispatched]
+        with torch.no_grad():
+            chunk.start_param_sync(force_sync=True)
+        # Only a backward pass clears this. If a step is still to come, the forward pass after it must gather.
+        for group in due:
+            group.param_gather_dispatched = False
 
 
 def exported(chunks: list[nn.Module], hf_config: Any, ignore: Sequence[str]) -> Exported | None:
@@ -110,6 +132,9 @@ def exported(chunks: list[nn.Module], hf_config: Any, ignore: Sequence[str]) -> 
         )
     if any(is_dtensor(parameter) for chunk in bare for parameter in chunk.parameters()):
         raise ChangeoverError("a Megatron model under FSDP isn't supported; use its distributed optimizer")
+    for setting, why in _UNREADABLE.items():
+        if getattr(config, setting, None):
+            raise ChangeoverError(f"a Megatron model with {setting} can't be sent: {why}; turn that off")
     automatic = _auto_bridge(hf_config, getattr(config, "hf_model_revision", None))
     return Exported(bare, partial(_prepare, automatic, bare, ignore), partial(finish_gathers, chunks))
 

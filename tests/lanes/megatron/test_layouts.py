@@ -1,5 +1,7 @@
 """Megatron's layouts into a plainly sharded engine. What it must hold comes from the checkpoint's file."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import transformers
@@ -173,6 +175,9 @@ def test_a_model_has_to_say_what_it_is(tmp_path):
             changeover.Sender(model, address, hf_config=5)
         with fails("hf_config is for a Megatron model"):
             changeover.Sender({}, address, hf_config=folder)
+        for setting in ("fp8_param", "moe_single_grouped_weight", "moe_mlp_glu_interleave_size"):
+            with patch.object(model.config, setting, 32), fails(f"with {setting} can't be sent"):
+                changeover.Sender(model, address, hf_config=folder)
         model.value_head = nn.Linear(64, 1)
         refusal = fails("LlamaBridge has no checkpoint name for value_head.weight", "ignore=")
         with changeover.Sender(model, address, hf_config=folder, timeout=200) as sender, refusal:

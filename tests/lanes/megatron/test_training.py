@@ -132,3 +132,27 @@ def test_a_plain_sync_waits_for_late_gathers(tmp_path):
     run(Side(train, 2), Side(serve))
     for rank in (0, 1):
         assert_same(load_file(tmp_path / "engine"), load_file(tmp_path / f"rank {rank}"))
+
+
+def test_an_offload_before_the_step_leaves_its_gather_to_come(tmp_path):
+    folder = save("llama", tmp_path / "model")
+
+    def train(rank):
+        late = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
+        ids, logits = torch.arange(32).view(2, 16), []
+        for interrupted in (False, True):
+            trainer = Trainer(folder, replicator=dict.fromkeys(late, True))
+            offload = changeover.Offload(trainer.chunks, trainer.make_optimizer())
+            trainer.run(ids, backward=True)
+            if interrupted:
+                offload.sleep()
+                offload.wake()
+            with trainer.on_host():
+                trainer.optimizer.step()
+            logits.append(trainer.run(ids, backward=False))
+        assert torch.equal(*logits)
+        trainer.chunks[0].ddp_config.use_distributed_optimizer = False
+        with fails("gathers into the gradient buffers"):
+            offload.sleep()
+
+    run(Side(train, 2))
