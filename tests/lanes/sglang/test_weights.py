@@ -23,6 +23,7 @@ def load(folder, options):
     def repack(method, layer):
         layer.w13_weight = _like(layer.w13_weight, layer.w13_weight.data.roll(1, -1))
         layer.w2_weight.data = layer.w2_weight.data.roll(1, -1)
+        layer._cutlass_swiglu_params = (torch.full((4,), 1.7, dtype=torch.float32), None)  # as for CUTLASS
 
     options = dict(options)
     load.stock = getattr(load, "stock", Method.process_weights_after_loading)

@@ -36,6 +36,18 @@ def test_a_mismatch_is_named_and_the_old_weights_serve(server, weights, expected
     assert engines.answers(server) == expected[1]
 
 
+def test_a_layer_that_has_copied_its_weights_is_refused(server, weights, expected):
+    with changeover.connect(weights, server.url) as link:
+        engines.probe(server, "probe_cache_a_weight", "copy")
+        with fails("model.layers.0.self_attn", "_wp_fp32", "stale"):
+            link.sync()
+        assert engines.answers(server) == expected[1]
+        engines.probe(server, "probe_cache_a_weight", "view")
+        link.sync()
+        engines.probe(server, "probe_cache_a_weight", "none")
+    assert engines.answers(server) == expected[2]
+
+
 def test_half_of_a_repacked_layer_cannot_be_frozen(server, weights, expected):
     options = {"frozen": "*.w2_weight", "ignore": "*.experts.*.down_proj.weight"}
     with changeover.connect(weights, server.url, **options) as link, fails("w2_weight", "frozen alone"):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from changeover.errors import ChangeoverError, describe
 from changeover.integrations.remote.messages import Terms
-from changeover.integrations.sglang.private import CACHE_TAGS, WEIGHTS, Seat
+from changeover.integrations.sglang.private import CACHE_TAGS, GRAPHS, WEIGHTS, Seat
 from changeover.integrations.sglang.weights import Weights
 from changeover.memory.devices import identify
 
@@ -76,6 +76,7 @@ class SchedulerHost:
             raise ChangeoverError(reason)
         if self._seat.in_session:
             raise ChangeoverError("One of SGLang's own updates is open. Call end_weight_update first.")
+        self._weights.check_derived(terms.frozen)
 
     def release(self, tags: Iterable[str] = (WEIGHTS, *CACHE_TAGS)) -> None:
         # The memory saver ends the process if a tag is paused or resumed twice.
@@ -84,7 +85,8 @@ class SchedulerHost:
             self._seat.release(awake)
 
     def wake_weights(self) -> None:
-        self.resume([WEIGHTS])
+        # A layer may keep a tensor from the capture of a graph, and the static state is written back to it.
+        self.resume([WEIGHTS, GRAPHS] if self._seat.graphs_sleep else [WEIGHTS])
 
     def wake_cache(self) -> None:
         self.resume(CACHE_TAGS)

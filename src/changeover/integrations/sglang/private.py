@@ -23,9 +23,15 @@ from changeover.layout.fp8 import BLOCK, FP8, SUFFIX
 from changeover.layout.records import dtype_name
 
 CHECKED = releases.CHECKED["sglang"]
-WEIGHTS, CACHE_TAGS = "weights", frozenset({"kv_cache", "cuda_graph"})
+WEIGHTS, GRAPHS = "weights", "cuda_graph"
+CACHE_TAGS = frozenset({"kv_cache", GRAPHS})
 KV_SCALES = ("*.k_scale", "*.v_scale")
 """Parameters that an FP8 model's attention layers have, and that no trainer does."""
+DERIVED = frozenset({
+    "_mega_moe_weights_built", "_megamoe_weights_built", "_hpc_q_norm_w_fp32", "_attn_res_cw_cache",
+    "_mix_up_weight_padded", "_split2_hi", "_qk_gamma_bf16",
+})  # fmt: skip
+"""See remote/derived.py. These are the ones for which SGLang doesn't refuse its own updates."""
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -53,8 +59,9 @@ _OBSTACLE = (
     "sglang.srt.model_executor.model_runner_components.weight_updater._unsupported_derived_weight_cache_error"
 )
 _IMAGES = "sglang.srt.managers.mm_schedule.embedding_cache"
+_GRAPHS_SLEEP = "sglang.srt.environ:envs.SGLANG_MEMORY_SAVER_CUDA_GRAPH"
 _NEEDED = (
-    INTAKE, IDLE, *CARRIERS, *MEMORY_ROUTES, _EXPERT_MAP, _LAYERS, _OBSTACLE, _IMAGES,
+    INTAKE, IDLE, *CARRIERS, *MEMORY_ROUTES, _EXPERT_MAP, _LAYERS, _OBSTACLE, _IMAGES, _GRAPHS_SLEEP,
     *(f"sglang.srt.managers.io_struct.{name}" for name in KINDS),
     *(f"{_SCHEDULER}.{name}" for name in (
         "abort_request", "continue_generation", "flush_cache", "is_fully_idle", "pause_generation",
@@ -155,6 +162,12 @@ def repack(layer: nn.Module, method: Any) -> None:
     method.process_weights_after_loading(layer)
 
 
+def forget_positions(model: nn.Module) -> None:
+    """Kimi-VL's tower keeps its position embeddings for each size of image that it has seen."""
+    for module in model.modules():
+        vars(module).get("_interpolated_pos_emb_cache", {}).clear()
+
+
 def expert_slots() -> list[list[int]]:
     """Which expert each slot holds. Loaders read it from a global."""
     placement = pkgutil.resolve_name(_EXPERT_MAP)()
@@ -173,6 +186,7 @@ class Seat:
         unsupported = {
             "pipeline parallelism": parallel.pp_size > 1,
             "local control broadcast": parallel.enable_dp_attention_local_control_broadcast,
+            "distributed weight data parallelism (--dwdp-size)": parallel.dwdp_size > 1,
             "prefill-decode disaggregation": scheduler.disaggregation_mode.value != "null",
             "the Rust server": scheduler.rust_server is not None,
         }
@@ -203,12 +217,16 @@ class Seat:
             )
         if _settings().get_model().weight_cache_mode != "off":
             return "Its weights are shared with other engines. Start it with --weight-cache-mode off."
-        if _settings().get_exec().offload.cpu_offload_gb:
-            return "Weights on the host can't be synced. Start it without --cpu-offload-gb."
+        if (offload := _settings().get_exec().offload).cpu_offload_gb or offload.offload_group_size > 0:
+            return "Weights on the host can't be synced. Drop --cpu-offload-gb and --offload-group-size."
         if not keep_cache and (scheduler.enable_hicache_storage or scheduler.enable_lmcache):
             return "Its external KV store would go stale. Start it without one, or pass keep_cache=True."
         reason: str | None = pkgutil.resolve_name(_OBSTACLE)(runner.model)
         return reason
+
+    @property
+    def graphs_sleep(self) -> bool:
+        return bool(pkgutil.resolve_name(_GRAPHS_SLEEP).get())
 
     @property
     def in_session(self) -> bool:

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from changeover.errors import ChangeoverError
+from changeover.integrations.remote.derived import refuse_derived
 from changeover.integrations.sglang import private
+from changeover.layout.attributes import tensors_within
 from changeover.layout.fp8 import BLOCK, FORMAT, Format
 from changeover.layout.inventory import matches, walk
 
@@ -42,6 +44,9 @@ class Weights:
                 "can be synced. Start it from such a checkpoint, with a back end that keeps the format."
             )
 
+    def check_derived(self, frozen: Sequence[str]) -> None:
+        refuse_derived(self.module, private.DERIVED, frozen)
+
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not self._drafts:
             self._target.load_weights(weights)
@@ -61,6 +66,7 @@ class Weights:
         packing twice scrambles; and it keeps the addresses that CUDA graphs have captured."""
         # As a table on the module, a change of placement makes the Receiver trace the loader again.
         self.module.expert_slots = private.expert_slots()
+        private.forget_positions(self.module)
         opened = []
         try:
             for layer in self._layers:
@@ -77,6 +83,8 @@ class _Layer:
     def __init__(self, prefix: str, module: nn.Module, method: Any) -> None:
         self._prefix, self._module, self._method = prefix, module, method
         self._before: list[tuple[dict[str, Any], str, torch.Tensor, torch.Tensor]] = []
+        self._nests: list[tuple[str, Any]] = []
+        """Attributes that hold several tensors, such as an activation's constants for a kernel."""
         self._undone = False
         self._samples: list[torch.Tensor] | None = None
 
@@ -88,6 +96,7 @@ class _Layer:
             for key, value in container.items()
             if isinstance(value, torch.Tensor)
         ]
+        self._nests = [(key, value) for key, value in vars(module).items() if isinstance(value, tuple | list)]
         private.unpack(module, self._method)
         self._undone = not all(_same(container.get(key), data) for container, key, _, data in self._before)
         spared = frozen and all(matches(self._prefix + name, frozen) for name, _ in module.named_parameters())
@@ -100,16 +109,24 @@ class _Layer:
             private.repack(self._module, self._method)
         before, self._before = self._before, []
         for container, key, tensor, data in before:
-            if _same(new := container.get(key), data):
-                continue
-            if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (data.shape, data.dtype):
-                raise ChangeoverError(
-                    f"{type(self._method).__name__} gave {self._prefix}{key} another shape or dtype than it "
-                    "had at start-up, so it can't be updated in place. Choose another kernel back end."
-                )
-            with torch.inference_mode():
-                data.copy_(new)
-            tensor.data, container[key] = data, tensor
+            if not _same(new := container.get(key), data):
+                self._overwrite(key, data, new)
+                tensor.data, container[key] = data, tensor
+        nests, self._nests = self._nests, []
+        for key, old in nests:
+            if (made := vars(self._module).get(key)) is not old and (tensors := tensors_within(old)):
+                for path, tensor in tensors.items():
+                    self._overwrite(key, tensor, tensors_within(made).get(path))
+                vars(self._module)[key] = old
+
+    def _overwrite(self, key: str, old: torch.Tensor, new: object) -> None:
+        if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ChangeoverError(
+                f"{type(self._method).__name__} gave {self._prefix}{key} another shape or dtype than it "
+                "had at start-up, so it can't be updated in place. Choose another kernel back end."
+            )
+        with torch.inference_mode():
+            old.copy_(new)
 
     def _sample(self) -> list[torch.Tensor]:
         flat = (parameter.data.flatten() for parameter in self._module.parameters())

@@ -55,6 +55,10 @@ GUARDED_CALLS = ("sleep", "wake_up", "discard", "reload_weights", *TRANSFER_CALL
 """The workers' own methods that change what they hold."""
 NOT_STATE = ("vllm.config", "vllm.distributed", "vllm.platforms", "transformers", "logging", "threading")
 """Objects from these packages lead from a layer to the rest of the program."""
+DERIVED = frozenset(
+    {"_combined_gate_weight", "_wp_fp32", "_stable_full_lm_head_weight", "_ll_weights", "_transformed_l1"}
+)
+"""See remote/derived.py."""
 UNKNOWN_NAME = "There is no module or parameter named"
 _WORKER_METHOD, _COMPANION = "changeover_on_worker", "_changeover"
 

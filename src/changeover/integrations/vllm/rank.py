@@ -7,6 +7,7 @@ import msgspec
 import torch
 
 from changeover.errors import ChangeoverError, describe
+from changeover.integrations.remote.derived import refuse_derived
 from changeover.integrations.remote.messages import Answer, Command, decode_command
 from changeover.integrations.remote.rank import Rank
 from changeover.integrations.vllm import private
@@ -72,6 +73,8 @@ class WorkerRank(Rank):
             self.host.set_level(DEEPEST)
         if command.verb == "pause":
             self.host.check(sleeps=False)
+        if command.verb in ("pause", "sleep"):
+            refuse_derived(self.host.module, private.DERIVED, command.terms.frozen)
         super()._run(command)
         if command.verb == "pause" and self.guard.weights_awake:
             self.host.load_weights.study()  # here it can fail before the trainer starts to wait

@@ -51,6 +51,20 @@ def test_a_tensor_in_a_plain_attribute_is_kept_through_sleep(live):
     assert probe(live.engine, "attribute") == before
 
 
+def test_a_tensor_in_the_memory_of_cuda_graphs_is_not_written_while_it_sleeps(live):
+    before = probe(live.engine, "captured", plant=True)
+    with changeover.connect(MODELS[1], live.engine, offload=[]) as link, link.rollout():
+        assert probe(live.engine, "captured", plant=False) == before
+
+
+def test_experts_that_are_packed_only_once_are_refused(live):
+    probe(live.engine, "pack_for_mega_moe", packed=True)
+    with fails("model.layers.0.mlp", "_mega_moe_weights_built"):
+        sync(1, live.engine)
+    probe(live.engine, "pack_for_mega_moe", packed=False)
+    assert outputs(live.engine) == live.fresh[0]
+
+
 @pytest.mark.parametrize("keep_cache", [False, True])
 def test_a_stale_prefix_is_reused_only_if_asked(live, keep_cache):
     live.server.generate(**request(PREFIX))

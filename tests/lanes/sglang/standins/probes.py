@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -30,6 +31,21 @@ def attribute(scheduler, plant=False):
         with scheduler.memory_saver_adapter.region("weights"):
             model.model.scales = [torch.arange(5000.0)]
     return model.model.scales[0].sum().item()
+
+
+def captured(scheduler, plant):
+    """A tensor that a layer keeps from a CUDA graph's capture, when graphs' memory sleeps too."""
+    model = scheduler.tp_worker.model_runner.model
+    os.environ["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = str(int(plant))
+    if not plant:
+        return vars(model).pop("indices").sum().item()
+    with scheduler.memory_saver_adapter.region("cuda_graph"):
+        model.indices = torch.arange(5000)
+    return model.indices.sum().item()
+
+
+def pack_for_mega_moe(scheduler, packed):
+    scheduler.tp_worker.model_runner.model.model.layers[0].mlp._mega_moe_weights_built = packed
 
 
 def fail_once(scheduler, rank):
