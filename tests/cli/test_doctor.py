@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from changeover.cli.doctor import gpus, host, packages
+from changeover.cli.doctor import gpus, host, packages, systems
 from changeover.cli.doctor.gpus import Card, Context, Gpu
 from changeover.cli.doctor.sharing import judge, sharing
 from changeover.cli.doctor.trial import Outcome
@@ -37,7 +37,8 @@ def install(folder, name, version, entry_points=""):
 
 
 def test_this_machine(device):
-    run = doctor("--json", environment={"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    environment = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    run = doctor("--json", "--engine", "local", environment=environment)
     assert run.returncode == 0, run.stdout + run.stderr
     findings = json.loads(run.stdout)
     checks = {"visible devices", "allocator", "/dev/shm", "descriptors", "pinning", "engines", "sharing"}
@@ -45,6 +46,7 @@ def test_this_machine(device):
     trials = [finding for finding in findings if finding["check"] == "sharing"]
     assert {finding["level"] for finding in trials} == {"ok"}
     assert ("GPU" in trials[-1]["text"]) == (device == "cuda")
+    assert (findings[-1]["check"], findings[-1]["level"]) == ("local", "ok"), findings[-1]
 
 
 def test_a_bad_machine_gets_remedies_and_a_failing_status(tmp_path):
@@ -94,6 +96,27 @@ def test_pairs_are_judged_one_by_one():
     assert slow.startswith("warning") and "GPU 0 to 1: exact but slower: host" in slow
     assert changed.startswith("failure") and "GPU 1 to 0: the weights arrived changed" in changed
     assert "GPU 1 to 1: out of memory" in full
+
+
+def test_a_context_on_another_gpu_shows_in_the_trial():
+    outcomes = [Outcome(0, 1, ["direct", "direct"]), Outcome(0, 1, [], strays=["GPU-a"])]
+    (found,) = trouble(judge(outcomes, on_cpu=False, narrow=False))
+    assert found.startswith("warning") and "a context on GPU-a" in found
+
+
+@pytest.mark.parametrize(
+    ("gap", "fresh", "level"),
+    [(0.02, 0.01, "ok"), (0.1, 0.01, "failure"), (float("inf"), 0.01, "failure"), (0.3, 0.3, "warning")],
+)
+def test_an_engine_is_judged_between_rounding_and_stale_weights(gap, fresh, level):
+    steps = [systems.Gaps(one, fresh, 0.5, ["direct"], 0) for one in (fresh, gap, fresh)]
+    finding = systems.judge(systems.Setup(engine="vllm", timeout=1), steps)
+    assert finding.level == level and (level != "failure" or "after hand-over 2" in finding.text)
+
+
+def test_a_model_is_no_use_without_an_engine():
+    run = doctor("--model", "m")
+    assert run.returncode != 0 and "Give --engine too" in " ".join(run.stderr.split())
 
 
 @pytest.mark.parametrize(
@@ -154,3 +177,12 @@ def test_installed_engines(tmp_path, monkeypatch, version, allowed, expected):
     monkeypatch.syspath_prepend(tmp_path)
     found = trouble(packages.engines({"SGLANG_PLUGINS": allowed} if allowed else {}))
     assert [expected in text for text in found] == ([True] if expected else [])
+
+
+def test_installed_trainers(tmp_path, monkeypatch):
+    install(tmp_path, "verl", "0.9.1")
+    install(tmp_path, "transformer_engine", "1.13.0+abc")
+    monkeypatch.syspath_prepend(tmp_path)
+    old, checked = packages.trainers()
+    assert old.level == "warning" and "1.13.0" in old.text and "--megatron" in old.remedy
+    assert (checked.level, checked.text) == ("ok", "verl 0.9.1")

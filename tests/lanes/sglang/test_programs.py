@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+from changeover.cli.doctor import systems
 from tests.integrations.tiny_checkpoints import save_checkpoint
 from tests.lanes.sglang.engines import Server
 
@@ -34,6 +35,11 @@ def test_grpo_at_tp2(tmp_path):
     assert [step["version"] for step in steps] == [1, 2, 3]
     # Each step moves the weights far enough that an engine one version behind would be off by much more.
     assert all(step["grad_norm"] > 0 and step["logprob_gap"] < 1e-4 for step in steps), steps
+
+
+def test_the_doctor():
+    (finding,) = systems.engine(systems.Setup(engine="sglang", timeout=280), 0)
+    assert finding.level == "ok", finding
 
 
 def test_the_example(tmp_path):

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from changeover.cli.doctor import systems
 from changeover.cli.main import main
 from tests.lanes.vllm import engines
 from tests.lanes.vllm.models import ROUNDING
@@ -38,6 +39,11 @@ def test_grpo(checkpoint, tmp_path):
 def test_grpo_refuses_a_temperature_that_vllm_would_change(checkpoint, tmp_path):
     done = grpo(tmp_path, checkpoint("text", 1), "--engine vllm --trainer fsdp --temperature 0.001")
     assert done.returncode != 0 and "vLLM takes 0.01 to 2" in " ".join(done.stderr.split())
+
+
+def test_the_doctor():
+    (finding,) = systems.engine(systems.Setup(engine="vllm", timeout=280), 0)
+    assert finding.level == "ok", finding
 
 
 def test_push(server, checkpoint, expected, tmp_path, monkeypatch, capsys):

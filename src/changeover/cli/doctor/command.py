@@ -9,23 +9,53 @@ from typing import Annotated
 import msgspec
 from typer import Exit, Option
 
-from changeover.cli.doctor import gpus, host, packages
+from changeover.cli.doctor import gpus, host, packages, systems
 from changeover.cli.doctor.findings import Finding, failure, warning
 from changeover.cli.doctor.sharing import sharing
+from changeover.cli.doctor.systems import Setup
+from changeover.cli.grpo.engines import KINDS
+from changeover.cli.layouts import parse_layout
 from changeover.errors import ChangeoverError, describe
 
 _INDENT = " " * 26
+_START_UP = 30
+"""Engines compile kernels and capture graphs, so a check that starts one gets this many timeouts."""
 
 
 def doctor(
     as_json: Annotated[bool, Option("--json", help="Print a JSON list of the findings.")] = False,
     timeout: Annotated[float, Option(min=1, max=1e6, help="Seconds that one check may take.")] = 60,
+    engine: Annotated[
+        str | None,
+        Option(help="Also start this engine, such as sglang:tp=8, and hand changed weights over to it."),
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="With --engine: a folder or a hub name.", show_default="a small random MoE")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False,
+    megatron: Annotated[
+        bool, Option("--megatron", help="Also sync and offload a small model of TransformerEngine's layers.")
+    ] = False,
 ) -> None:
     """Check this machine, and give a remedy for each finding. Exits with 1 if something can't work."""
     if math.isnan(timeout):
         raise ChangeoverError("--timeout must be a number.")
+    if engine is None and (model is not None or trust_remote_code):
+        raise ChangeoverError("--model and --trust-remote-code are for the engine check. Give --engine too.")
+    patience, rollouts = _START_UP * timeout, None
+    if engine is not None:
+        layout = parse_layout(engine, {kind: ["tp"] for kind in KINDS}, "--engine")
+        rollouts = Setup(
+            model=model and os.path.expanduser(model),
+            engine=layout.kind,
+            tp=layout.ranks,
+            trust_remote_code=trust_remote_code,
+            timeout=patience,
+        )
     findings = []
-    for finding in examine(timeout):
+    for finding in examine(timeout, rollouts, Setup(timeout=patience) if megatron else None):
         findings.append(finding)
         if not as_json:
             _show(finding)
@@ -39,7 +69,7 @@ def doctor(
         raise Exit(1)
 
 
-def examine(timeout: float) -> Iterator[Finding]:
+def examine(timeout: float, engine: Setup | None, megatron: Setup | None) -> Iterator[Finding]:
     import torch
 
     cards, contexts, visible = [], None, []
@@ -61,11 +91,16 @@ def examine(timeout: float) -> Iterator[Finding]:
     yield from host.descriptors()
     yield from host.pinning(sum(gpu.nbytes for gpu in visible))
     yield from packages.engines(os.environ)
+    yield from packages.trainers()
     yield from sharing(["cpu"], timeout)
     if uuids := [gpu.uuid for gpu in visible]:
         yield from sharing(uuids, timeout)
     if len(uuids) > 1:
         yield from sharing(uuids, timeout, narrow=True)
+    if megatron is not None:
+        yield from systems.megatron(megatron, len(uuids))
+    if engine is not None:
+        yield from systems.engine(engine, len(uuids))
 
 
 def _show(finding: Finding) -> None:

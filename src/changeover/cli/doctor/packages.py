@@ -1,11 +1,11 @@
-"""Checks of what is installed. They import no engine."""
+"""Checks of what is installed. They import no engine or trainer."""
 
 import platform
 from collections.abc import Iterator, Mapping
 from importlib import metadata, util
 
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
-from changeover.integrations.releases import CHECKED
+from changeover.integrations.releases import CHECKED, TRAINERS
 from changeover.integrations.remote.messages import UNCHECKED
 
 _PLUGINS = {
@@ -22,6 +22,26 @@ def libraries(gpus: bool) -> Iterator[Finding]:
     for package, module in (("triton", "triton"), ("cuda-bindings", "cuda.bindings")) if gpus else ():
         if util.find_spec(module.partition(".")[0]) is None or util.find_spec(module) is None:
             yield failure("libraries", f"GPUs need {package}, which is missing.", f"pip install {package}")
+
+
+def trainers() -> Iterator[Finding]:
+    found = []
+    for package, checked in TRAINERS.items():
+        try:
+            version = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+        if version.partition("+")[0] in checked:
+            found.append(f"{package} {version}")
+            continue
+        trial = f"set {UNCHECKED}=1 to try this one" if package == "verl" else "run this with --megatron"
+        yield warning(
+            "trainers",
+            f"{package} {version} hasn't been checked with this release of changeover.",
+            f"Install {package}=={checked[-1]}, or {trial}.",
+        )
+    if found:
+        yield ok("trainers", ", ".join(found))
 
 
 def engines(environment: Mapping[str, str]) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """Real syncs between two processes, on the CPU and for each ordered pair of GPUs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
 from changeover.cli.doctor.trial import Outcome, Trial
@@ -32,12 +32,11 @@ def sharing(devices: Sequence[str], timeout: float, *, narrow: bool = False) -> 
     yield from judge(outcomes, on_cpu=devices[0] == "cpu", narrow=narrow)
 
 
-def judge(outcomes: Iterable[Outcome], *, on_cpu: bool, narrow: bool) -> Iterator[Finding]:
+def judge(outcomes: Sequence[Outcome], *, on_cpu: bool, narrow: bool) -> Iterator[Finding]:
     """Pairs that fared alike are one finding."""
     results: dict[tuple[int, int], Outcome] = {}
-    for (
-        outcome
-    ) in outcomes:  # one from each side. The first error is the cause, and only the sender has routes
+    # There is one from each side. The first error is the cause, and only the sender has routes.
+    for outcome in outcomes:
         known = results.get(pair := (outcome.source, outcome.target))
         if known is None or (known.error is None and (outcome.error or outcome.routes)):
             results[pair] = outcome
@@ -58,3 +57,9 @@ def judge(outcomes: Iterable[Outcome], *, on_cpu: bool, narrow: bool) -> Iterato
             text = f"exact but slower: {routes[0]} from torch's memory, {routes[-1]} from an arena."
             hint = "Check the allocator's settings. " if routes[-1] == "direct" else ""
             yield warning(_NAME, f"{where}: {text}", hint + _REMEDY)
+    if strays := sorted({gpu for outcome in outcomes for gpu in outcome.strays}):
+        yield warning(
+            _NAME,
+            f"Syncs gave processes on other GPUs a context on {some(strays)}. Each takes memory there.",
+            "Show each process only its own GPU, with CUDA_VISIBLE_DEVICES, or leave room for them.",
+        )

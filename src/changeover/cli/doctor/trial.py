@@ -28,6 +28,8 @@ class Outcome(msgspec.Struct, tag=True):
     routes: list[str]
     """From torch's memory, and from an arena that has slept. Empty after an error."""
     error: str | None = None
+    strays: list[str] = []
+    """The other GPUs on which this process has got a context."""
 
 
 def _weights(source: int, version: int, device: "torch.device") -> "torch.Tensor":
@@ -82,6 +84,8 @@ def main() -> None:
 
     import torch
 
+    from changeover.memory import cuda
+
     device = torch.device("cuda", seen.index(name)) if seen else torch.device("cpu")
     for turn in range(count):  # in each, every trainer meets a different engine
         source, target = (own, (own + turn) % count) if sends else ((own - turn) % count, own)
@@ -96,7 +100,8 @@ def main() -> None:
                 _receive(address, *rest, 1, 2)
             if turn == 1 % count:  # NCCL is slow to start, so each GPU tries it only with the next
                 _send_by_network(address + "n", *rest) if sends else _receive(address + "n", *rest, 3)
-            channel.send(Outcome(source, target, routes))
+            strays = [seen[gpu.index] for gpu in cuda.in_use() if gpu != device] if seen else []
+            channel.send(Outcome(source, target, routes, strays=strays))
         except Exception as error:
             channel.send(Outcome(source, target, [], describe(error)))
     channel.receive()

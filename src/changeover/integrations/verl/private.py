@@ -14,8 +14,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from changeover.errors import ChangeoverError
+from changeover.integrations import releases
 
-CHECKED = ("0.9.1",)
+CHECKED = releases.TRAINERS["verl"]
 BACKEND = "changeover"
 VALIDATE = "verl.utils.config", "validate_config"
 START = "verl.trainer.ppo.v1.trainer_base", "PPOTrainer.init"

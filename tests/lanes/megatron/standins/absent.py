@@ -61,5 +61,5 @@ def import_bridge():
     sys.meta_path.append(_Finder())
     import megatron.bridge  # noqa: F401
 
-    for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
+    for name in [name for name, module in sys.modules.items() if type(module) is _Callable]:
         del sys.modules[name]
