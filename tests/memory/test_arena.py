@@ -38,6 +38,15 @@ def dirty(device):
         torch.cuda.empty_cache()
 
 
+def test_a_python_without_memfd_create_will_do(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda builds it
+    tensor, arena = torch.arange(5), changeover.Arena("cpu")
+    arena.adopt({"tensor": tensor}, keep=True)
+    arena.sleep()
+    arena.wake()
+    assert tensor.tolist() == [0, 1, 2, 3, 4]
+
+
 def test_contents_addresses_and_aliases_survive(device):
     model, arena = Model(device), changeover.Arena(device)
     row, before = model.embed.weight.detach()[3], snapshot(model)

@@ -68,6 +68,17 @@ def test_dead_gradients_and_frozen_weights_are_not_moved(device):
     assert counts == [(5, 3), (4, 0), (4, 0)]
 
 
+def test_a_frozen_weight_keeps_a_change_that_cancels_in_a_linear_sum(device):
+    model = build(device)[0].requires_grad_(False)
+    offload = changeover.Offload(model)
+    for _ in range(2):
+        model[0].weight.data.view(torch.int32)[0, :3] += torch.tensor([1, -2, 1], device=device)
+        before = snapshot(model)
+        offload.sleep()
+        offload.wake()
+        assert_same(model, before)
+
+
 @pytest.mark.parametrize("habit", ["zero after", "zero before", "keep zeros", "accumulate", "reload"])
 def test_training_cannot_tell(device, habit):
     def train(offloading):
