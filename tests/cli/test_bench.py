@@ -12,6 +12,7 @@ from changeover.cli.bench.models import Engine
 from tests.support.processes import fails
 
 
+@pytest.mark.long
 def test_a_models_shapes_from_fsdp2_into_tensor_parallel_ranks(tmp_path):
     config = {
         "model_type": "qwen3_moe",

@@ -36,6 +36,7 @@ def install(folder, name, version, entry_points=""):
     (info / "entry_points.txt").write_text(entry_points)
 
 
+@pytest.mark.long
 def test_this_machine(device):
     environment = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     run = doctor("--json", "--engine", "local", environment=environment)

@@ -99,6 +99,7 @@ def test_trains_and_saves(project, device, steps, largest_gap):
         assert chance_of_a(start, tokenizer) < 0.1 and chance_of_a(trained, tokenizer) > 0.3
 
 
+@pytest.mark.long
 def test_lora_trains_adapters_and_skips_the_rest(project, device):
     run = grpo(
         project,

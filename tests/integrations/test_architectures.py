@@ -72,6 +72,7 @@ ARCHITECTURES = {
     "jamba": MOE
     | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
 }
+EVERYDAY = {"qwen2", "gpt2", "qwen3_moe", "deepseek_v3", "gpt_oss"}
 
 
 def build(name, version):
@@ -96,7 +97,10 @@ def engine(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **parallel), planned
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in EVERYDAY else pytest.param(name, marks=pytest.mark.long) for name in ARCHITECTURES],
+)
 def test_from_fsdp2_into_a_second_instance(name, tmp_path, address):
     for version in (0, *VERSIONS):
         build(name, version).save_pretrained(tmp_path / str(version))

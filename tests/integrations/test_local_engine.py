@@ -86,6 +86,7 @@ def test_dense_matches_transformers(engine):
         pytest.param("dense", 2, "cuda", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.long
 def test_matches_transformers(tmp_path, kind, tp, device):
     folder = save_checkpoint(kind, tmp_path, tokenizer=False)
     with changeover.LocalEngine(folder, tp=tp, device=device, max_batch=3) as engine:

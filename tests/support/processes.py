@@ -27,6 +27,7 @@ PRELOADED = [
     "torch.distributed.fsdp",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
+    "tests.support.warm",
 ]
 context.set_forkserver_preload(PRELOADED)
 

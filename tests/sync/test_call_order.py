@@ -83,6 +83,7 @@ def de_bruijn(symbols, length):
     return sequence
 
 
+@pytest.mark.long
 def test_every_sequence_of_five_calls(folder):
     expected = Expected("cpu", folder, verify=False)
     with expected.engine, expected.link:

@@ -252,6 +252,7 @@ def test_the_event_loop_runs_during_a_hand_over_and_a_cancelled_one_is_undone(en
         asyncio.run(main(link))
 
 
+@pytest.mark.long
 def test_nobody_proceeds_before_a_slow_rank_and_a_dead_engine_frees_the_trainer(folder):
     def train(rank):
         engine = changeover.LocalEngine(folder, device="cpu", tp=2) if rank == 0 else None
@@ -303,6 +304,7 @@ def test_nobody_proceeds_before_a_slow_rank_and_a_dead_engine_frees_the_trainer(
     assert min(starts["trainer reload"], other_starts["trainer reload"]) > engines["freed"]
 
 
+@pytest.mark.long
 def test_the_trainer_and_the_kv_cache_are_never_resident_together(tmp_path):
     """Weights 30, KV cache 60 and trainer 30, as the kernel counts the memfds of both processes."""
     model = random_model("dense", 16)
@@ -337,6 +339,7 @@ def test_the_trainer_and_the_kv_cache_are_never_resident_together(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["moe", "mla"])
+@pytest.mark.long
 def test_a_small_kv_cache_splits_batches_and_refuses_what_cannot_fit(tmp_path, kind, device):
     model, prompts = random_model(kind, 17).to(device), [[3, 4, 5], [9], [7] * 9] * 4
     with (

@@ -32,6 +32,13 @@ def engine(folder):
         yield engine
 
 
+def kill(engine):
+    """It waits, because an engine that is still dying when a sync begins costs that sync its timeout."""
+    (worker,) = engine._workers.pids
+    os.kill(worker, signal.SIGKILL)
+    os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+
+
 def test_rollout_syncs_on_entry_with_or_without_async(engine):
     model = random_model("dense")
 
@@ -55,6 +62,7 @@ def test_rollout_syncs_on_entry_with_or_without_async(engine):
         assert link.sync().version == 8
 
 
+@pytest.mark.long
 def test_replicas_join_and_leave_a_link_over_tcp(engine, folder):
     model = random_model("dense", seed=30)
     with (
@@ -64,7 +72,7 @@ def test_replicas_join_and_leave_a_link_over_tcp(engine, folder):
         link.sync()
         for version, used in enumerate(([engine, other], [other], [engine]), 2):
             if used == [engine]:
-                os.kill(other._workers.pids[0], signal.SIGKILL)
+                kill(other)
                 with pytest.raises(ChangeoverError, match="signal 9"):
                     link.sync()
             link.use(used)
@@ -197,9 +205,7 @@ def two_trainers(rank: Rank, job: Job) -> None:
             for seed in (2, 3):
                 attempt("two engines", lambda: sync_new_weights(link, seed, True))  # noqa: B023
             if rank.index == 1:
-                (worker,) = engine._workers.pids
-                os.kill(worker, signal.SIGKILL)
-                os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+                kill(engine)
             attempt("dead engine", link.sync)
         with changeover.connect(model, engine if rank.index == 0 else None, timeout=1) as link:
             if rank.index == 0:
@@ -209,6 +215,7 @@ def two_trainers(rank: Rank, job: Job) -> None:
             dist.barrier()
 
 
+@pytest.mark.long
 def test_every_trainer_rank_sees_the_same_outcome(folder):
     with Ranks(
         "tests.sync.test_link:two_trainers", Job(str(folder)), size=2, device="cpu", timeout=200

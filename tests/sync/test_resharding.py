@@ -219,6 +219,7 @@ class BlockEngine(nn.Module):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.long
 def test_random_reshardings_are_exact_in_fp8_with_lora_and_with_both(tmp_path, device, route):
     seeds = range(FORMAT_CASES * ROUTES.index(route), FORMAT_CASES * (ROUTES.index(route) + 1))
 
