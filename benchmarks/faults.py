@@ -21,8 +21,8 @@ from benchmarks.endurance import holdings
 from changeover.transport.peer import Peer
 from changeover.transport.switchboard import Switchboard
 from tests.lanes.cluster.jobs import Replica, Trainer
+from tests.support.ports import free_port
 from tests.support.processes import context
-from tests.transport.test_tcp import free_port
 
 TIMEOUT, PATIENCE = 1.5, 60
 FAULTS = ("raise", "interrupt", "kill", "stop")

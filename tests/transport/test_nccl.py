@@ -12,9 +12,10 @@ from changeover.sync import engine as engine_rank
 from changeover.transport import address as addresses
 from changeover.transport.station import Station
 from changeover.transport.wire import Wire
+from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison
-from tests.transport.test_tcp import TOKEN, free_port
+from tests.transport.test_tcp import TOKEN
 
 SPEC = {"a": (3000, 640), "b": ((1290, 330), torch.bfloat16)}
 BYTES = {"a": 3000 * 640 * 4, "b": 1290 * 330 * 2}

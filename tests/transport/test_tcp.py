@@ -13,16 +13,12 @@ from pathlib import Path
 import pytest
 
 import changeover
+from tests.support.ports import free_port
 from tests.support.processes import fails
 from tests.support.weights import Tensors, assert_same, checkpoint, overwrite, step
 
 SPEC = {"a": (64, 64), "b": (5,)}
 TOKEN = "sesame, open"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 @pytest.fixture

@@ -17,9 +17,10 @@ from changeover.sync import workspace
 from changeover.transport import address as addresses
 from changeover.transport.rings import Drain
 from changeover.transport.station import Station
+from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, poison
-from tests.transport.test_tcp import TOKEN, free_port
+from tests.transport.test_tcp import TOKEN
 
 
 def on_another_host():

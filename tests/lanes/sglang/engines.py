@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import httpx
 
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
+from tests.support.ports import free_port
 
 OPTIONS = {
     "device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 8192,
@@ -75,9 +75,7 @@ def probe(engine, function, **arguments):
 
 class Server:
     def __init__(self, folder, environment=None, **options):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         options = OPTIONS | options
         self._headers = {"Authorization": f"Bearer {options['api_key']}"} if "api_key" in options else {}

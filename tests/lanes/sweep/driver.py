@@ -14,7 +14,6 @@ from a transformers model in this process, and compare every tensor with a fresh
 import argparse
 import json
 import multiprocessing
-import socket
 import sys
 import tempfile
 import traceback
@@ -29,6 +28,7 @@ from changeover.integrations.remote.messages import Command, Terms
 from changeover.integrations.remote.rank import Rank
 from tests.lanes.sweep import table
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
+from tests.support.ports import free_port
 
 RANKS, VERSIONS, SECONDS = 2, (1, 2, 3), 240
 
@@ -109,9 +109,7 @@ def _work(start, load, rank, port, pipe):
 
 class Workers:
     def __init__(self, start, load):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
+        port = free_port()
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
         for rank in range(RANKS):

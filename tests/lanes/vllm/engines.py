@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import socket
 import sys
 import threading
 import time
@@ -17,6 +16,7 @@ import vllm.entrypoints.cli.main
 import vllm.v1.worker.cpu_worker
 
 from tests.lanes.vllm.models import PROMPTS
+from tests.support.ports import free_port
 
 # What each of an engine's processes would otherwise import for itself.
 import_module("changeover.integrations.vllm.gate")
@@ -127,9 +127,7 @@ def _serve(arguments, environment):
 @contextmanager
 def server(folder, *flags, environment=None, **options):
     """A client of `vllm serve`."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     arguments = [folder, "--host=127.0.0.1", f"--port={port}", "--uvicorn-log-level=warning", *flags]
     for name, value in (OPTIONS | options).items():
         arguments.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
