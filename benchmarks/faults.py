@@ -146,7 +146,7 @@ class Job:
 
 
 def endure(rounds, route, seed):
-    """Counts of what happened, and what the survivor holds early on and at the end."""
+    """Counts of what happened, and what the survivor holds after each round but the first tenth."""
     rng, counts, samples = random.Random(seed), Counter(), []
     with tempfile.TemporaryDirectory() as folder:
         job = Job(folder, route)
@@ -167,11 +167,11 @@ def endure(rounds, route, seed):
                         answers[s][1] is None for s in SEATS[2:] if s in answers
                     )
                 counts[f"healed at try {job.heal()}"] += 1
-                if counts["faults"] >= (rounds if samples else rounds // 10 + 1):
+                if counts["faults"] > rounds // 10:
                     samples.append(holdings(job.workers[SURVIVOR][0].pid))
         finally:
             job.end(SEATS)
-    return counts, samples[0], samples[-1]
+    return counts, samples
 
 
 def main():
@@ -182,11 +182,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     for route, share in (("network", 2), ("staged", 4), ("direct", 4)):
-        counts, early, late = endure(args.rounds // share, route, args.seed)
+        counts, samples = endure(args.rounds // share, route, args.seed)
         print(f"{route}: " + ", ".join(f"{what} {count}" for what, count in sorted(counts.items())))
-        print(
-            "  " + ", ".join(f"{name} {before} to {late[name]}" for name, before in early.items()), flush=True
-        )
+        for name in samples[0]:
+            values = [sample[name] for sample in samples]
+            print(f"  {name} {values[0]} to {values[-1]}, at most {max(values)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ class Flight:
                 if work.is_completed():  # or failed, which only its wait tells
                     self.job = self._submit(lambda: _wait_for([work]))
             except RuntimeError as error:
+                error.__traceback__ = None  # its frames hold the rings, in a cycle with the job
                 raise Severed(f"{self._what} failed ({describe(error):.500}){self._advice}") from error
         if time.monotonic() - max(since, self._since) > self._seconds:
             raise Severed(f"{self._what} made no progress in {self._seconds:g} s{self._advice}")
@@ -129,19 +130,26 @@ class Wire:
             works = [self._post(transfer) for transfer in transfers]
         except RuntimeError as error:
             raise Severed(f"{what} failed ({describe(error):.500})") from error
-        return Flight(self._submit, lambda: _wait_for(works), what, self._seconds)
+        return Flight(self._submit, lambda: _wait_for(works, self._timeout), what, self._seconds)
 
     def close(self) -> bool:
         """Needs no other member. False if NCCL might still be using the memory that it was given."""
-        self._jobs.put(None)
         aborter = threading.Thread(target=self._abort, name="changeover-abort", daemon=True)
         aborter.start()
+        if not self.polled:  # a join may outlast this call
+            self._submit(lambda: self._forget(aborter))
+        self._jobs.put(None)
         aborter.join(_ABORT_SECONDS)
         if self._joined.done():
             self._thread.join(1)
         if not aborter.is_alive() and not self._thread.is_alive():
             self._backend = self._group = None
         return not (self.polled and aborter.is_alive())
+
+    def _forget(self, aborter: threading.Thread) -> None:
+        aborter.join(_ABORT_SECONDS)
+        if not aborter.is_alive():
+            self._backend = self._group = None
 
     def _submit(self, job: Callable[[], Any]) -> "Future[Any]":
         future: Future[Any] = Future()
@@ -153,6 +161,8 @@ class Wire:
             job, future = item
             try:
                 future.set_result(job())
+            except RuntimeError as error:  # its frames hold the rings, and nobody may come for it
+                future.set_exception(error.with_traceback(None))
             except Exception as error:
                 future.set_exception(error)
             self._ring()
@@ -184,7 +194,8 @@ class Wire:
         place = {"interface": interface} if interface not in ("", "lo") else {"hostname": self._ip}
         options = gloo._Options()
         options._devices = [gloo.create_device(**place, lazy_init=True)]
-        options._timeout, options._threads = self._timeout, 1
+        # Nothing but this ends a join whose peer has died. Transfers have a longer one of their own.
+        options._timeout, options._threads = timedelta(seconds=min(2 * self._seconds, 1e7)), 1
         return gloo(self._store, rank, size, options)
 
     def _greetings(self, peer: int) -> list[Transfer]:
@@ -225,9 +236,9 @@ def _require_descriptors(count: int) -> None:
         )
 
 
-def _wait_for(works: list[Any]) -> None:
+def _wait_for(works: list[Any], *timeout: timedelta) -> None:
     for work in works:
-        work.wait()
+        work.wait(*timeout)
 
 
 @contextlib.contextmanager
