@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+from collections import Counter
 
 import pytest
 
@@ -14,7 +15,7 @@ from tests.support.processes import Side, barrier, fails, run
 
 
 def held():
-    return holdings(os.getpid()) | {"resident MiB": 0}
+    return Counter(holdings(os.getpid()) | {"resident MiB": 0})
 
 
 def die(*_):
@@ -52,9 +53,9 @@ def test_a_peer_that_dies_leaves_no_ring_group_or_thread(victim, moment):
         before, deadline = held(), time.monotonic() + 90
         with fails("has died"):
             survives(2)
-        while held() != before and time.monotonic() < deadline:
+        # It may hold less, since a thread of the first sync can still have been on its way out.
+        while (more := held() - before) and time.monotonic() < deadline:
             time.sleep(0.1)
-        return before, held()
+        return more
 
-    before, after = run(Side(surviving), Side(dying, dying=0))[0][0]
-    assert after == before
+    assert run(Side(surviving), Side(dying, dying=0))[0] == [{}]

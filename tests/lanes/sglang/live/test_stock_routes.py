@@ -39,6 +39,8 @@ def test_stock_routes_work_beside_ours(live):
         link.sync()
         engine.resume_memory_occupation(["kv_cache"])
         assert outputs(engine) == live.fresh[0]
+        # SGLang answers a request one turn of its loop before it is idle, and refuses to flush until then.
+        assert any(engine.flush_cache().success for _ in range(100))
         assert engine.update_weights_from_disk(live.folders[1])[0]
         assert outputs(engine) == live.fresh[1]
         link.sync()
