@@ -14,6 +14,11 @@ import httpx
 
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.support.ports import free_port
+from tests.support.processes import context, preload
+
+IN_CPU_LANE = "SGLANG_USE_CPU_ENGINE" in os.environ  # and not on a GPU, nor in another lane's environment
+if IN_CPU_LANE:
+    preload("tests.lanes.sglang.serve")
 
 OPTIONS = {
     "device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 8192,
@@ -55,14 +60,13 @@ def outputs(engine):
 
 @contextmanager
 def in_process(folder, **options):
-    import sglang
+    from tests.lanes.sglang import serve
 
     handler = signal.getsignal(signal.SIGTERM)  # an Engine leaves its own behind, which ends nothing
-    engine = sglang.Engine(model_path=folder, **OPTIONS | options)
     try:
-        yield engine
+        with serve.engine(model_path=folder, **OPTIONS | options) as engine:
+            yield engine
     finally:
-        engine.shutdown()
         signal.signal(signal.SIGTERM, handler)
 
 
@@ -73,20 +77,42 @@ def probe(engine, function, **arguments):
         return [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
 
 
+class _Forked:
+    """As much of `Popen` as a `Server` uses."""
+
+    def __init__(self, arguments, environment):
+        self._process = context.Process(target=self._main, args=(arguments, environment))
+        self._process.start()
+        self.pid, self.wait = self._process.pid, self._process.join
+
+    @staticmethod
+    def _main(arguments, environment):
+        from tests.lanes.sglang.serve import serve
+
+        os.setsid()
+        serve(arguments, environment)
+
+    def poll(self):
+        return self._process.exitcode
+
+
 class Server:
     def __init__(self, folder, environment=None, **options):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         options = OPTIONS | options
         self._headers = {"Authorization": f"Bearer {options['api_key']}"} if "api_key" in options else {}
-        main = "tests.lanes.sglang.serve" if options["device"] == "cpu" else "sglang.launch_server"
-        command = [sys.executable, "-m", main, "--model-path", folder, "--port", str(port)]
+        arguments = ["--model-path", folder, "--port", str(port)]
         for name, value in options.items():
             flag = "--" + name.replace("_", "-")
-            command += [] if value is False else [flag] if value is True else [flag, str(value)]
-        self._process = subprocess.Popen(
-            command, env=os.environ | (environment or {}), start_new_session=True
-        )
+            arguments += [] if value is False else [flag] if value is True else [flag, str(value)]
+        environment = os.environ | (environment or {})
+        if IN_CPU_LANE:
+            self._process = _Forked(arguments, environment)
+        else:
+            main = "tests.lanes.sglang.serve" if options["device"] == "cpu" else "sglang.launch_server"
+            command = [sys.executable, "-m", main, *arguments]
+            self._process = subprocess.Popen(command, env=environment, start_new_session=True)
 
     def __enter__(self):
         deadline = time.monotonic() + 240
@@ -99,6 +125,8 @@ class Server:
         raise AssertionError("the server didn't start")
 
     def __exit__(self, *exception):
+        with suppress(ProcessLookupError):
+            os.kill(self._process.pid, signal.SIGKILL)  # it may not lead its group yet
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

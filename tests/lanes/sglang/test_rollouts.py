@@ -5,11 +5,12 @@ The stand-in for the memory saver ruins the weights and the KV cache in every sl
 """
 
 import asyncio
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import httpx
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
@@ -45,6 +46,11 @@ def test_three_hand_overs_as_engine_and_as_async_client(kind, tp, tmp_path):
     options = {"tp_size": tp, "max_total_tokens": 1024}
 
     def train(rank):
+        with nullcontext() if rank else in_process(folders[0], **options) as engine:
+            dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
+            return hand_over(rank, engine)
+
+    def hand_over(rank, engine):
         model = sharded(folders[0])
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
@@ -54,7 +60,7 @@ def test_three_hand_overs_as_engine_and_as_async_client(kind, tp, tmp_path):
             optimizer.step()
             model.load_state_dict(sharded(folders[version]).state_dict())
 
-        def with_engine(engine):
+        def with_engine():
             seen = {}
             with changeover.connect(model, engine, optimizer=optimizer, timeout=120) as link:
                 for version in (1, 2, 0):
@@ -87,11 +93,7 @@ def test_three_hand_overs_as_engine_and_as_async_client(kind, tp, tmp_path):
             link.close()
             return seen
 
-        if rank:
-            return with_engine(None), asyncio.run(with_server())
-        with in_process(folders[0], **options) as engine:
-            first, from_engine = outputs(engine), with_engine(engine)
-        return first, from_engine, asyncio.run(with_server())
+        return engine and outputs(engine), with_engine(), asyncio.run(with_server())
 
     fresh = {}
     with ExitStack() as stack:
@@ -101,7 +103,7 @@ def test_three_hand_overs_as_engine_and_as_async_client(kind, tp, tmp_path):
                 changeover.connect({}, stock.url)
             fresh[2] = outputs(stock)
         url, fresh[1] = server.url, outputs(server.__enter__())
-        fresh[0], from_engine, from_server = run(Side(train, 2), timeout=800)[0][0]
+        fresh[0], from_engine, from_server = run(Side(train, 2, grouped=False), timeout=800)[0][0]
 
     assert fresh[0] != fresh[1] != fresh[2] != fresh[0]
     assert from_engine == fresh

@@ -1,4 +1,4 @@
-"""The engines stop when this folder's tests end, since an Engine's shutdown ends every child process."""
+"""The engines stop when this folder's tests end."""
 
 from contextlib import ExitStack
 
