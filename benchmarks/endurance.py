@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import changeover
-from tests.integrations.tiny_checkpoints import VOCABULARY, gap, random_model, save_checkpoint
+from tests.engines.tiny_checkpoints import VOCABULARY, gap, random_model, save_checkpoint
 
 
 def holdings(pid):

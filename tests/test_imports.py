@@ -16,7 +16,8 @@ ORDER = [
     "memory",
     "transport",
     "sync",
-    "integrations",
+    "engines",
+    "frameworks",
     "cli",
 ]
 ROOT = Path(changeover.__file__).parent
@@ -36,8 +37,8 @@ def test_a_folder_imports_only_those_before_it():
         if (own := path.relative_to(ROOT).parts[0].removesuffix(".py")) not in ("__init__", "__main__"):
             for name in imported(path):
                 package, _, rest = name.partition(".")
-                # The package itself offers `connect`, so it counts as the integrations.
-                other = rest.partition(".")[0] if rest.partition(".")[0] in ORDER else "integrations"
+                # The package itself offers `connect`, so it counts as the engines.
+                other = rest.partition(".")[0] if rest.partition(".")[0] in ORDER else "engines"
                 if package == "changeover" and ORDER.index(other) > ORDER.index(own):
                     upwards.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not upwards

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from changeover.errors import ChangeoverError
 
 if TYPE_CHECKING:
-    from changeover.integrations.connect import connect
-    from changeover.integrations.local import LocalEngine
+    from changeover.engines.connect import connect
+    from changeover.engines.local import LocalEngine
     from changeover.memory.arena import Arena
     from changeover.memory.offload import Offload
     from changeover.sync.receiver import Receiver
@@ -19,12 +19,12 @@ __all__ = ["Arena", "ChangeoverError", "LocalEngine", "Offload", "Receiver", "Re
 # Loaded on first use, so that `changeover --help` doesn't wait for torch.
 _HOMES = {
     "Arena": "memory.arena",
-    "LocalEngine": "integrations.local",
+    "LocalEngine": "engines.local",
     "Offload": "memory.offload",
     "Receiver": "sync.receiver",
     "Report": "sync.report",
     "Sender": "sync.sender",
-    "connect": "integrations.connect",
+    "connect": "engines.connect",
 }
 
 

@@ -16,7 +16,7 @@ from changeover.cli.grpo.job import Spans, Status, Step
 from changeover.cli.grpo.trace import Trace
 from changeover.cli.main import main
 from changeover.sync.report import Phase
-from tests.integrations.tiny_checkpoints import random_model, save_checkpoint
+from tests.engines.tiny_checkpoints import random_model, save_checkpoint
 
 REWARD = """
 def share_of_a(completion, answer):

@@ -8,7 +8,7 @@ import transformers
 from changeover.cli.grpo.job import Job
 from changeover.cli.grpo.policy import Policy, Sample, Update, advantages
 from changeover.cli.ranks import Rank, Ranks
-from tests.integrations.tiny_checkpoints import random_model, save_checkpoint
+from tests.engines.tiny_checkpoints import random_model, save_checkpoint
 
 # Five samples in twos over two ranks: rank 1 has none left for the second pass.
 SAMPLES = [

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from changeover import ChangeoverError
 from changeover.cli.main import main
 from changeover.cli.push.locate import locate
-from changeover.integrations import engines
+from changeover.engines import dispatch as engines
 from tests.support.toy import Toy
 
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from changeover.integrations.remote.messages import decode_answers, decode_command, encode
-from changeover.integrations.remote.rank import Rank
+from changeover.engines.base.messages import decode_answers, decode_command, encode
+from changeover.engines.base.rank import Rank
 
 
 class Toy:

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 import changeover
 from changeover.errors import ChangeoverError
-from tests.integrations.tiny_checkpoints import gap, random_model, save_checkpoint
+from tests.engines.tiny_checkpoints import gap, random_model, save_checkpoint
 from tests.support.processes import fails
 
 PROMPTS = [[3, 4, 5]]

@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import changeover
-from changeover.integrations.remote.engine import RemoteEngine
-from changeover.integrations.remote.messages import Terms
+from changeover.engines.base.client import EngineClient
+from changeover.engines.base.messages import LinkConfig
 from changeover.memory import tag
-from tests.integrations.tiny_checkpoints import (
+from tests.engines.tiny_checkpoints import (
     PROMPTS,
     VOCABULARY,
     gap,
@@ -157,7 +157,7 @@ def test_a_failed_connect_leaves_another_link_alone(engine):
     model = random_model("dense", 6)
     with changeover.connect(model, engine, timeout=10) as link:
         with fails("already has a link"):
-            changeover.connect(model, [engine, RemoteEngine(Toy(), Terms())])
+            changeover.connect(model, [engine, EngineClient(Toy(), LinkConfig())])
         with link.rollout():
             assert serves(engine, model)
 

@@ -18,7 +18,7 @@ from changeover.cli.ranks import Rank, Ranks
 from changeover.errors import ChangeoverError
 from changeover.sync.trainer import TrainerRank
 from changeover.transport.messages import Go
-from tests.integrations.tiny_checkpoints import PROMPTS, random_model, save_checkpoint, serves
+from tests.engines.tiny_checkpoints import PROMPTS, random_model, save_checkpoint, serves
 
 
 @pytest.fixture(scope="module")

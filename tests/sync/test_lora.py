@@ -16,7 +16,7 @@ from torch.distributed.tensor import distribute_tensor
 from transformers.pytorch_utils import Conv1D
 
 from changeover import Arena, Offload, Receiver, Sender
-from tests.integrations.tiny_checkpoints import random_model
+from tests.engines.tiny_checkpoints import random_model
 from tests.support.formats import dyadic
 from tests.support.processes import Side, fails, run
 from tests.support.weights import VERSIONS, assert_same, local, poison, snapshot, step

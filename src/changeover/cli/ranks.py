@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
+from changeover.engines.local.channel import Channel, Crash, Seat, meet_parent
+from changeover.engines.local.workers import Workers
 from changeover.errors import ChangeoverError, describe
-from changeover.integrations.local.channel import Channel, Crash, Seat, meet_parent
-from changeover.integrations.local.workers import Workers
 
 if TYPE_CHECKING:
     import torch
@@ -91,7 +91,7 @@ class Ranks:
 
 
 def _run(channel: Channel, seat: Seat, start: _Start) -> None:
-    from changeover.integrations.local.group import join_group, take_device
+    from changeover.engines.local.group import join_group, take_device
 
     # The parent removes this directory however the ranks end.
     tempfile.tempdir = seat.directory

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.xdist_group("ray")
 OPTIONS = "--model model --data data.jsonl --reward letters:share_of_a --max-new-tokens 8 --lr 0.01 --json"
 PLACE = """
 import json, sys
-from changeover.integrations.ray.placement import cluster, placed
+from changeover.frameworks.ray.placement import cluster, placed
 with cluster(sys.argv[1]):
     for ranks, separate in ((4, 0), (2, 1)):
         with placed(ranks, 2, separate, None, 100) as found:

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import changeover
 from changeover.cli.layouts import parse_layout
 from changeover.cli.plan.units import quantity
-from changeover.integrations.remote.messages import decode_answers, decode_command
+from changeover.engines.base.messages import decode_answers, decode_command
 from changeover.layout.records import Layout, Piece, Spec, View
 from changeover.plan.manifest import MAX_PIECES, MAX_TENSORS, Manifest
 from changeover.transport import peer

@@ -13,7 +13,7 @@ import pytest
 
 import changeover
 from benchmarks.endurance import holdings
-from tests.integrations.tiny_checkpoints import save_checkpoint
+from tests.engines.tiny_checkpoints import save_checkpoint
 from tests.support.memory import in_use
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, overwrite, poison, step

@@ -63,7 +63,7 @@ class Host:
     group, group_size, gpu, keeps_weights = "", RANKS, None, True
 
     def __init__(self, model):
-        from changeover.integrations.sglang.weights import Weights
+        from changeover.engines.sglang.weights import Weights
 
         self._weights, self.rank = Weights(model), _place["rank"]
         self.quantize, self.frozen = self._weights.quantize, self._weights.frozen

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from changeover.cli.doctor import systems
-from tests.integrations.tiny_checkpoints import save_checkpoint
+from tests.engines.tiny_checkpoints import save_checkpoint
 from tests.lanes.sglang.engines import Server
 
 

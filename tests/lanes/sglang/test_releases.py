@@ -33,7 +33,7 @@ def test_the_plugin_stays_idle_and_says_why(change, message):
 
 def test_the_client_of_a_server_imports_no_sglang():
     script = (
-        "import sys, changeover.integrations.sglang.client, changeover.integrations.engines\n"
+        "import sys, changeover.engines.sglang.client, changeover.engines.dispatch\n"
         "assert 'sglang' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from changeover import Sender
-from changeover.integrations.remote.messages import Command, Terms
+from changeover.engines.base.messages import Command, LinkConfig
 from tests.lanes.sglang import sweep
 from tests.lanes.sweep import driver
 from tests.lanes.sweep.architectures import SMALL, randomise
@@ -73,7 +73,7 @@ def workers():
 
 def begin(workers, model, folder, options, **terms):
     model.save_pretrained(folder / "0")
-    workers.call("load", str(folder / "0"), options, Terms(address=str(folder), replica="e", **terms))
+    workers.call("load", str(folder / "0"), options, LinkConfig(address=str(folder), replica="e", **terms))
 
 
 def send(workers, sender):

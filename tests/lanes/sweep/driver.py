@@ -24,8 +24,8 @@ from pathlib import Path
 import torch
 
 from changeover import ChangeoverError, Sender
-from changeover.integrations.remote.messages import Command, Terms
-from changeover.integrations.remote.rank import Rank
+from changeover.engines.base.messages import Command, LinkConfig
+from changeover.engines.base.rank import Rank
 from tests.lanes.sweep import table
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.support.ports import free_port
@@ -146,7 +146,7 @@ def run_case(workers, case, folder):
     """The result's cell in the table. It begins with "exact", "refused" or "WRONG"."""
     for version in (0, *VERSIONS):
         case.model(version).save_pretrained(folder / str(version))
-    terms = Terms(address=str(folder), replica="engine", timeout=SECONDS / 2, frozen=case.frozen)
+    terms = LinkConfig(address=str(folder), replica="engine", timeout=SECONDS / 2, frozen=case.frozen)
     workers.call("load", str(folder / "0"), case.options, terms)
     trainer = case.model(0)
     try:

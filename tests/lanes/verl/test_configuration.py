@@ -10,7 +10,7 @@ import verl
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-from changeover.integrations.verl.settings import read
+from changeover.frameworks.verl.settings import read
 from tests.lanes.verl import manual
 from tests.lanes.verl.jobs import ACTOR, MODEL, OPTIONS, ROLLOUT
 from tests.support.processes import fails
@@ -154,6 +154,6 @@ def test_the_backend_is_unknown_to_verl_unless_the_plugin_takes_the_job():
 
 
 def test_the_entry_point_imports_next_to_nothing():
-    code = "import sys, changeover.integrations.verl.plugin; print(*sys.modules)"
+    code = "import sys, changeover.frameworks.verl.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
     assert not {"verl", "ray", "torch", "msgspec", "changeover.sync"} & set(loaded)

@@ -19,7 +19,7 @@ from tests.lanes.vllm.models import PROMPTS
 from tests.support.ports import free_port
 
 # What each of an engine's processes would otherwise import for itself.
-import_module("changeover.integrations.vllm.gate")
+import_module("changeover.engines.vllm.gate")
 import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
 
 OPTIONS = {

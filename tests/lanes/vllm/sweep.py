@@ -100,7 +100,7 @@ def load(folder, options):
     from vllm.model_executor.layers import rotary_embedding
     from vllm.model_executor.model_loader import get_model
 
-    from changeover.integrations.vllm.host import WorkerHost
+    from changeover.engines.vllm.adapter import WorkerAdapter
 
     options = dict(options)
     layout, fused = options.pop("gpu_layout", None), options.pop("fuse_shared", False)
@@ -131,7 +131,7 @@ def load(folder, options):
         get_draft_model=lambda: None,
         model_runner=SimpleNamespace(reset_lora_state=lambda: None),
     )
-    return WorkerHost(worker)
+    return WorkerAdapter(worker)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def _build(job: Job) -> nn.Module:
 
     from transformers import AutoModelForCausalLM
 
-    from changeover.integrations.local.config import read_config, unloadable
+    from changeover.engines.local.config import read_config, unloadable
 
     model = os.path.expanduser(PRESETS.get(job.model.lower(), job.model))
     try:

@@ -15,8 +15,8 @@ import changeover
 from changeover.cli.doctor.sample import save_sample
 from changeover.cli.doctor.systems import Exact, Setup
 from changeover.cli.ranks import Rank
+from changeover.engines.base.client import in_background
 from changeover.errors import ChangeoverError, some
-from changeover.integrations.remote.engine import in_background
 
 
 def check(rank: Rank, job: Setup) -> None:

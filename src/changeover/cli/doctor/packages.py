@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata, util
 
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
-from changeover.integrations.releases import CHECKED, TRAINERS
-from changeover.integrations.remote.messages import UNCHECKED
+from changeover.engines.base.messages import UNCHECKED
+from changeover.engines.base.releases import CHECKED, TRAINERS
 
 _PLUGINS = {
     "sglang": ("sglang.srt.plugins", "SGLANG_PLUGINS"),

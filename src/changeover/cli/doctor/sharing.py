@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
 from changeover.cli.doctor.trial import Outcome, Trial
+from changeover.engines.local.workers import Workers
 from changeover.errors import ChangeoverError, some
-from changeover.integrations.local.workers import Workers
 
 _NAME = "sharing"
 _REMEDY = (

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from changeover.engines.local.channel import meet_parent
 from changeover.errors import describe
-from changeover.integrations.local.channel import meet_parent
 
 if TYPE_CHECKING:
     import torch

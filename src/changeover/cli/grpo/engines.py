@@ -9,7 +9,7 @@ from changeover.cli.grpo.job import Job
 if TYPE_CHECKING:
     import torch
 
-    from changeover.integrations.local import Completion
+    from changeover.engines.local import Completion
 
 KINDS = {
     "local": "changeover.cli.grpo.local_engine",

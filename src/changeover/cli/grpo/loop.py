@@ -15,10 +15,10 @@ from changeover.cli.grpo.job import Example, Job, Spans, Status, Step
 from changeover.cli.grpo.policy import Policy, Sample, advantages, compute_dtype
 from changeover.cli.grpo.rewards import load_reward, score
 from changeover.cli.ranks import Rank
+from changeover.engines.local import Completion, LocalEngine
+from changeover.engines.local.config import context_length
+from changeover.engines.local.loading import load_config, load_tokenizer
 from changeover.errors import ChangeoverError, describe
-from changeover.integrations.local import Completion, LocalEngine
-from changeover.integrations.local.config import context_length
-from changeover.integrations.local.loading import load_config, load_tokenizer
 from changeover.sync.report import Phase
 from changeover.sync.timeline import Timeline
 

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from changeover.cli.grpo import engines
 from changeover.cli.grpo.job import Job, Spans, Status, Step
 from changeover.cli.ranks import Rank
+from changeover.engines.local import Completion
 from changeover.errors import ChangeoverError
-from changeover.integrations.local import Completion
-from changeover.integrations.ray.actors import Actor, Died
-from changeover.integrations.ray.engine import Hosted, RayEngine
-from changeover.integrations.ray.placement import Placement, cluster, placed
+from changeover.frameworks.ray.actors import Actor, Died
+from changeover.frameworks.ray.engine import Hosted, RayEngine
+from changeover.frameworks.ray.placement import Placement, cluster, placed
 from changeover.transport.address import join
 
 Event = Status | Step | Spans

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from changeover.cli.grpo.job import Job
+from changeover.engines.local.loading import load_weights
 from changeover.errors import ChangeoverError
-from changeover.integrations.local.loading import load_weights
 
 _MAX_GRAD_NORM = 1.0
 _MAX_IMPORTANCE = 2.0

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from changeover.cli.grpo.job import Job
+from changeover.engines.local import Completion
 from changeover.errors import ChangeoverError, describe
-from changeover.integrations.local import Completion
 
 _GPU_SHARE = 0.7
 """For the weights and the KV cache. The trainer's processes keep their contexts during a rollout."""

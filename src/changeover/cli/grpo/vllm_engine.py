@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from changeover.cli.grpo.job import Job
+from changeover.engines.local import Completion
+from changeover.engines.vllm import private
 from changeover.errors import ChangeoverError, describe
-from changeover.integrations.local import Completion
-from changeover.integrations.vllm import private
 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",

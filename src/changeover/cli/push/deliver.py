@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from changeover.engines.base.client import EngineClient
+from changeover.engines.base.replicas import Replicas
 from changeover.errors import ChangeoverError
-from changeover.integrations.remote.engine import RemoteEngine
-from changeover.integrations.remote.replicas import Replicas
 from changeover.sync.report import Report
 from changeover.sync.sender import Sender
 
@@ -24,7 +24,7 @@ def sender_of(
 
 def deliver(
     path: Path,
-    engine: RemoteEngine | Replicas,
+    engine: EngineClient | Replicas,
     *,
     version: int | None,
     timeout: float,
@@ -51,7 +51,7 @@ def deliver(
 
 
 @contextlib.contextmanager
-def _attached(engine: RemoteEngine | Replicas, address: str, timeout: float) -> Iterator[int]:
+def _attached(engine: EngineClient | Replicas, address: str, timeout: float) -> Iterator[int]:
     count = engine._attach(address, "engine", timeout)
     try:
         yield count

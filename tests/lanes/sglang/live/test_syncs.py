@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import changeover
-from changeover.integrations.engines import adapt
+from changeover.engines.dispatch import adapt
 from tests.lanes.sglang.engines import (
     PROMPTS,
     essence,

@@ -1,0 +1,99 @@
+"""What a trainer says to every rank of an engine, and what each answers. They travel as JSON."""
+
+import os
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+
+from changeover.errors import ChangeoverError
+
+PROTOCOL = 1
+MAX_COMMAND_BYTES = 1 << 16
+MAX_ANSWERS_BYTES = 1 << 22
+UNCHECKED = "CHANGEOVER_UNCHECKED_ENGINE"
+
+InFlight = Literal["drain", "abort", "keep"]
+Verb = Literal[
+    "attach",
+    "share",
+    "sleep",
+    "wake_weights",
+    "restore",
+    "pause",
+    "receive",
+    "resume",
+    "wake_cache",
+    "detach",
+]
+"""Those of `sync.driven.Engine`, and two more. `pause` closes admission and deals with requests in flight.
+`receive` follows it, and opens admission when it ends; `resume` does so when no `receive` will come."""
+
+
+class LinkConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A link's settings. Every command carries them, so that a restarted engine needs no introduction."""
+
+    address: str = ""
+    replica: str = ""
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=1e7)] = 60
+    in_flight: InFlight = "drain"
+    keep_cache: bool = False
+    frozen: tuple[str, ...] = ()
+    token: str | None = None
+    """None leaves it to the engine's own environment."""
+
+
+class Command(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    verb: Verb
+    terms: LinkConfig
+    protocol: int = PROTOCOL
+
+
+class Answer(msgspec.Struct, frozen=True, kw_only=True):
+    rank: int = 0
+    """Unique within the engine."""
+    version: int = 0
+    state: str = "serving"
+    """The Guard's."""
+    gpu: str | None = None
+    """Its UUID."""
+    error: str | None = None
+
+
+def encode(message: Command | Sequence[Answer]) -> str:
+    return msgspec.json.encode(message).decode()
+
+
+def decode_command(text: object) -> Command:
+    if not isinstance(text, str) or len(text) > MAX_COMMAND_BYTES:
+        raise ChangeoverError(f"A command must be JSON text of at most {MAX_COMMAND_BYTES} bytes.")
+    try:
+        command = msgspec.json.decode(text, type=Command)
+        if command.protocol != PROTOCOL:
+            raise ValueError(f"its protocol is {command.protocol}, and the engine's is {PROTOCOL}")
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ChangeoverError(
+            f"The engine can't read a command ({error!s:.200}). Install the same release of changeover "
+            "beside the engine and the trainer."
+        ) from None
+    return command
+
+
+def decode_answers(text: object) -> list[Answer] | None:
+    """None if something other than our plugin has answered."""
+    if not isinstance(text, str) or len(text) > MAX_ANSWERS_BYTES:
+        return None
+    try:
+        return msgspec.json.decode(text, type=list[Answer]) or None
+    except msgspec.DecodeError:
+        return None
+
+
+def unchecked(engine: str, version: str, checked: Sequence[str]) -> str | None:
+    """Why this release of an engine is left alone, if it is. Ask in the engine's own processes."""
+    if version.partition("+")[0] in checked or os.environ.get(UNCHECKED) == "1":
+        return None
+    return (
+        f"changeover has been checked with {engine} {', '.join(checked)}, and this is {version}. Install a "
+        f"checked release, or start the engine with {UNCHECKED}=1 to try this one."
+    )

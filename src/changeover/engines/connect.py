@@ -1,0 +1,53 @@
+"""`connect`: link a trainer to whichever engine the user has."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from changeover.engines.base.messages import InFlight
+from changeover.engines.dispatch import adapt
+from changeover.sync.link import Link
+
+
+def connect(
+    model: Any,
+    engine: Any,
+    *,
+    optimizer: Any = None,
+    offload: Iterable[Any] | None = None,
+    timeout: float = 60,
+    verify: bool = True,
+    ignore: Sequence[str] = (),
+    route: str | None = None,
+    frozen: Sequence[str] = (),
+    in_flight: InFlight = "drain",
+    keep_cache: bool = False,
+    hf_config: Any = None,
+    address: str | None = None,
+    token: str | None = None,
+    staging_bytes: int | None = None,
+) -> Link:
+    """Link a trainer's `model` to its engines. Nothing moves until the first sync or rollout.
+
+    With a process group initialised this is collective: each rank passes an engine that it holds, or None.
+    Each engine is a replica of its own. `model`, `timeout`, `verify`, `ignore`, `route`, `hf_config` and
+    `staging_bytes` are those of `Sender`. For SGLang and vLLM, `frozen` is that of `Receiver`, `in_flight`
+    says what a sync does to running requests, and `keep_cache` lets prefixes that an older version computed
+    be reused.
+
+    On several hosts, give rank 0 an `address` of its own host, such as "tcp://10.0.0.1:0"; port 0 takes a
+    free one. The other ranks and the engines are told it, and the `token`, which is made up if there is none.
+    A token in CHANGEOVER_TOKEN is told to nobody: each process reads its own.
+
+    Give `optimizer`, the model's, or `offload`, and each rollout hands the GPU's memory over. `offload` lists
+    the other models and optimizers that must leave the GPU; it may be empty.
+    """
+    adapter = partial(adapt, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen)
+    options = {
+        "verify": verify,
+        "ignore": ignore,
+        "route": route,
+        "hf_config": hf_config,
+        "staging_bytes": staging_bytes,
+    }
+    return Link(model, engine, adapter, optimizer, offload, timeout, address, token, **options)

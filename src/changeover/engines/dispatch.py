@@ -1,0 +1,85 @@
+"""From whatever a user calls an engine to the `Engine` that a link drives."""
+
+from collections.abc import Iterable
+from importlib import import_module
+from typing import TYPE_CHECKING, get_args
+
+from changeover.arguments import patterns
+from changeover.engines.base.client import Channel, EngineClient
+from changeover.engines.base.messages import InFlight, LinkConfig
+from changeover.engines.base.replicas import Replicas
+from changeover.errors import ChangeoverError
+from changeover.sync.driven import Engine
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+PACKAGES = ("sglang", "vllm")
+"""Each has a module `changeover.engines.<package>.client`, which loads without that package, with:
+
+    for_object(engine: object) -> Channel | None    given an instance of one of the package's classes
+    for_server(server: Server) -> Channel | None    None if the server is of another kind
+"""
+
+
+def adapt(
+    engine: object,
+    *,
+    in_flight: InFlight = "drain",
+    keep_cache: bool = False,
+    frozen: str | Iterable[str] = (),
+) -> Engine:
+    """`engine` is an engine's own object, its server's URL, or a list of those, which are replicas."""
+    if in_flight not in get_args(InFlight):
+        raise ChangeoverError(f'in_flight is {in_flight!r:.80}. Give "drain", "abort" or "keep".')
+    if not isinstance(keep_cache, bool):
+        raise ChangeoverError(f"keep_cache is {keep_cache!r:.80}. Give True or False.")
+    terms = LinkConfig(in_flight=in_flight, keep_cache=keep_cache, frozen=patterns("frozen", frozen))
+    given = list(engine) if isinstance(engine, list | tuple) else [engine]
+    if not given:
+        raise ChangeoverError("The list of engines is empty. Pass None on a rank that holds no engine.")
+    identities = [_url(one) if isinstance(one, str) else id(one) for one in given]
+    if len(set(identities)) < len(given):
+        raise ChangeoverError("An engine is in the list twice. Give each replica once.")
+    engines = [one if isinstance(one, Engine) else EngineClient(_channel(one), terms) for one in given]
+    return engines[0] if len(engines) == 1 else Replicas(engines)
+
+
+def _url(text: str) -> str:
+    from changeover.engines.base.http import Server
+
+    return Server(text).url
+
+
+def _client(package: str) -> "ModuleType":
+    return import_module(f"changeover.engines.{package}.client")
+
+
+def _channel(engine: object) -> Channel:
+    if isinstance(engine, str):
+        return _server_channel(engine)
+    makers = {kind.__module__.partition(".")[0] for kind in type(engine).__mro__}
+    for package in makers.intersection(PACKAGES):
+        if (channel := _client(package).for_object(engine)) is not None:
+            return channel
+    raise ChangeoverError(
+        f"connect can't drive a {type(engine).__module__}.{type(engine).__qualname__}. Pass an "
+        "sglang.Engine, a vllm.LLM, the URL of either's server or a changeover.LocalEngine; or use Sender "
+        "here and a Receiver in each engine process."
+    )
+
+
+def _server_channel(url: str) -> Channel:
+    from changeover.engines.base.http import Server
+
+    server = Server(url)
+    try:
+        for package in PACKAGES:
+            if (channel := _client(package).for_server(server)) is not None:
+                return channel
+    finally:
+        server.close()
+    raise ChangeoverError(
+        f"The server at {server.url} is neither SGLang nor vLLM. Give the address of each engine itself, "
+        "not of a router in front of them."
+    )

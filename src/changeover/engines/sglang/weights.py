@@ -1,0 +1,141 @@
+"""A scheduler's models as one module with one loader, and the repacking that surrounds a sync."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from changeover.engines.base.derived import refuse_derived
+from changeover.engines.sglang import private
+from changeover.errors import ChangeoverError
+from changeover.layout.attributes import tensors_within
+from changeover.layout.fp8 import BLOCK, FORMAT, Format
+from changeover.layout.inventory import matches, walk
+
+DRAFT = "draft."
+_SAMPLES = 4096
+
+
+class Weights:
+    def __init__(
+        self, target: nn.Module, drafts: Sequence[nn.Module] = (), one_checkpoint: bool = True
+    ) -> None:
+        self._target: Any = target
+        self._drafts: list[Any] = list(drafts)
+        self._one_checkpoint = one_checkpoint
+        # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
+        self.module: Any = nn.ModuleDict({"_orig_mod": target})
+        if drafts:
+            self.module[DRAFT[:-1]] = drafts[0] if len(drafts) == 1 else nn.ModuleList(drafts)
+        names = {id(module): prefix for prefix, module in reversed(list(walk(self.module)))}
+        self._layers = [_Layer(names[id(m)], m, method) for m, method in private.packed_layers(self.module)]
+        fp8 = [(names[id(m)], m, how) for m, how in private.packed_layers(self.module) if private.is_fp8(how)]
+        self.quantize: Format | None = FORMAT if fp8 else None
+        self.frozen: tuple[str, ...] = private.KV_SCALES if fp8 else ()
+        self._misfits = [(name, why) for name, m, how in fp8 if (why := private.fp8_misfit(m, how))]
+
+    def check(self) -> None:
+        if self._misfits:
+            prefix, why = self._misfits[0]
+            raise ChangeoverError(
+                f"{prefix[:-1]} {why}, and only FP8 with a float32 scale for each {BLOCK} x {BLOCK} block "
+                "can be synced. Start it from such a checkpoint, with a back end that keeps the format."
+            )
+
+    def check_derived(self, frozen: Sequence[str]) -> None:
+        refuse_derived(self.module, private.DERIVED, frozen)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        if not self._drafts:
+            self._target.load_weights(weights)
+            return
+        # A draft from another checkpoint uses its target's names for different tensors.
+        given = list(weights)
+        own = [(name, tensor) for name, tensor in given if not name.startswith(DRAFT)]
+        marked = [(name.removeprefix(DRAFT), tensor) for name, tensor in given if name.startswith(DRAFT)]
+        self._target.load_weights(own)
+        if for_drafts := marked or (own if self._one_checkpoint else []):
+            for draft in self._drafts:
+                draft.load_weights(for_drafts)
+
+    @contextmanager
+    def unpacked(self, frozen: Sequence[str], wrote: Callable[[], bool]) -> Iterator[None]:
+        """What SGLang's update session does, but for two things. It repacks only what was written, since
+        packing twice scrambles; and it keeps the addresses that CUDA graphs have captured."""
+        # As a table on the module, a change of placement makes the Receiver trace the loader again.
+        self.module.expert_slots = private.expert_slots()
+        private.forget_positions(self.module)
+        opened = []
+        try:
+            for layer in self._layers:
+                layer.unpack(frozen)
+                opened.append(layer)
+            yield
+        finally:
+            written = wrote()
+            for layer in opened:
+                layer.repack(written)
+
+
+class _Layer:
+    def __init__(self, prefix: str, module: nn.Module, method: Any) -> None:
+        self._prefix, self._module, self._method = prefix, module, method
+        self._before: list[tuple[dict[str, Any], str, torch.Tensor, torch.Tensor]] = []
+        self._nests: list[tuple[str, Any]] = []
+        """Attributes that hold several tensors, such as an activation's constants for a kernel."""
+        self._undone = False
+        self._samples: list[torch.Tensor] | None = None
+
+    def unpack(self, frozen: Sequence[str]) -> None:
+        module = self._module
+        self._before = [
+            (container, key, value, value.data)
+            for container in (module._parameters, module._buffers, vars(module))
+            for key, value in container.items()
+            if isinstance(value, torch.Tensor)
+        ]
+        self._nests = [(key, value) for key, value in vars(module).items() if isinstance(value, tuple | list)]
+        private.unpack(module, self._method)
+        self._undone = not all(_same(container.get(key), data) for container, key, _, data in self._before)
+        spared = frozen and all(matches(self._prefix + name, frozen) for name, _ in module.named_parameters())
+        self._samples = self._sample() if spared else None
+
+    def repack(self, wrote: bool) -> None:
+        if wrote and self._samples is not None:  # a frozen layer is written only if it has a source
+            wrote = not all(map(torch.equal, self._samples, self._sample()))
+        if wrote or self._undone:
+            private.repack(self._module, self._method)
+        before, self._before = self._before, []
+        for container, key, tensor, data in before:
+            if not _same(new := container.get(key), data):
+                self._overwrite(key, data, new)
+                tensor.data, container[key] = data, tensor
+        nests, self._nests = self._nests, []
+        for key, old in nests:
+            if (made := vars(self._module).get(key)) is not old and (tensors := tensors_within(old)):
+                for path, tensor in tensors.items():
+                    self._overwrite(key, tensor, tensors_within(made).get(path))
+                vars(self._module)[key] = old
+
+    def _overwrite(self, key: str, old: torch.Tensor, new: object) -> None:
+        if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ChangeoverError(
+                f"{type(self._method).__name__} gave {self._prefix}{key} another shape or dtype than it "
+                "had at start-up, so it can't be updated in place. Choose another kernel back end."
+            )
+        with torch.inference_mode():
+            old.copy_(new)
+
+    def _sample(self) -> list[torch.Tensor]:
+        flat = (parameter.data.flatten() for parameter in self._module.parameters())
+        return [one[:: len(one) // _SAMPLES | 1].clone().view(torch.uint8) for one in flat]
+
+
+def _same(new: object, old: torch.Tensor) -> bool:
+    return (
+        isinstance(new, torch.Tensor)
+        and new.data_ptr() == old.data_ptr()
+        and (new.shape, new.stride(), new.dtype) == (old.shape, old.stride(), old.dtype)
+    )

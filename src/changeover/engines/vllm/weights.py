@@ -1,0 +1,179 @@
+"""A worker's model as its loader expects it, which is not how vLLM leaves it.
+
+After loading, vLLM processes each layer for its kernels: it may permute, pad, quantise or hide the weights.
+For a sync, such layers get their original parameters back, in the processed ones' own memory where that is
+large enough. The copies land there, and each layer is then processed again, by vLLM's own code.
+"""
+
+import logging
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from changeover.engines.vllm import private
+from changeover.engines.vllm.layer import Layer
+from changeover.errors import ChangeoverError, some
+from changeover.layout.inventory import matches, walk
+from changeover.sync.destination import Sources
+
+log = logging.getLogger("changeover")
+DRAFT = "draft"
+
+
+class Weights:
+    """It is also the loader that a Receiver is given."""
+
+    def __init__(self, target: Any, draft: Any, config: Any, device: torch.device) -> None:
+        self._target, self._draft, self._config, self._device = target, draft, config, device
+        # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
+        self.module = target if draft is None else nn.ModuleDict({"_orig_mod": target, DRAFT: draft})
+        self._repacked: list[Layer] | None = None
+        self._attention: list[Layer] = []
+        self._written: list[Layer] = []
+
+    def __call__(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        if self._draft is None:
+            _load(self._target, weights)
+            return
+        given, prefix = list(weights), f"{DRAFT}."
+        own = [(name, tensor) for name, tensor in given if not name.startswith(prefix)]
+        _load(self._target, own)
+        drafts = [(name.removeprefix(prefix), tensor) for name, tensor in given if name.startswith(prefix)]
+        if self._config.speculative_config.method == "mtp":  # its layers are in the target's checkpoint
+            drafts += own
+        if drafts:
+            _load(self._draft, drafts)
+
+    def study(self) -> list[Layer]:
+        """The layers that need repacking. The first call needs the weights awake, and changes nothing."""
+        if self._repacked is None:
+            with private.as_when_loading(self._config, self._device), self._loadable():
+                self._repacked, self._attention = self._sort_layers()
+        return self._repacked
+
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """If the block succeeds, what it wrote is repacked. Nothing live is written before it."""
+        repacked = self.study()
+        try:
+            with private.configured(self._config), self._loadable(), self._as_built(repacked):
+                yield
+            with private.as_when_loading(self._config, self._device):
+                for layer in (*self._written, *self._attention):
+                    layer.repack(self._config.model_config.dtype)
+        finally:
+            for layer in repacked:
+                layer.release()
+
+    def review(self, sources: Sources) -> Iterable[str]:
+        """See `sync.destination.Reviewer`."""
+        for name, parameter in self.module.named_parameters():
+            wanted = private.unpadded(parameter)
+            arriving = sources(parameter) if wanted < parameter.numel() else None
+            if arriving is not None and (found := sum(arriving.values())) < wanted:
+                raise ChangeoverError(
+                    f"the trainer sends {found} of the {wanted} elements of {name}, which vLLM pads; send "
+                    "them all"
+                )
+        written = []
+        staged: set[str] = set()
+        for layer in self.study():
+            own = {n: sources(p) for n, p in layer.module.named_parameters(recurse=False) if p.numel()}
+            packed = {name: own[name] for name in own if name in layer.inlets or name == "bias"}
+            missing = [f"{layer.name}.{name}" for name, found in packed.items() if found is None]
+            if len(missing) == len(packed):
+                continue
+            if missing:
+                raise ChangeoverError(
+                    f"{some(missing)} can't be frozen alone, because vLLM repacks a layer's tensors "
+                    "together; send all of that layer or none of it"
+                )
+            written.append(layer)
+            staged.update(*(packed.get(name) or () for name, home in layer.homes.items() if home is None))
+        if staged:
+            log.warning(
+                "vLLM keeps %s in a format that has no room for the checkpoint's, so every sync will hold "
+                "this rank's share of them in extra memory while vLLM converts it",
+                some(sorted(staged)),
+            )
+        self._written = written
+        return staged
+
+    def rewritten(self, frozen: Sequence[str]) -> dict[str, torch.UntypedStorage]:
+        """The storages that every sync fills, by their parameters' names."""
+        found, kept = {}, set()
+        for prefix, module in self._modules().items():
+            if private.is_attention(module):
+                continue  # its parameters are small, or views of another layer's
+            prefix += "." if prefix else ""
+            own = dict(module.named_parameters(recurse=False))
+            if any(matches(prefix + name, frozen) for name in (*own, *private.as_built(module)[0])):
+                kept |= {parameter.untyped_storage().data_ptr() for parameter in own.values()}
+                continue
+            for name, parameter in own.items():
+                if 0 < parameter.nbytes == parameter.untyped_storage().nbytes():
+                    found[prefix + name] = parameter.untyped_storage()
+        return {name: storage for name, storage in found.items() if storage.data_ptr() not in kept}
+
+    def _sort_layers(self) -> tuple[list[Layer], list[Layer]]:
+        modules = self._modules()
+        methods = {id(private.method_of(module)) for module in modules.values()}
+        others = {id(module) for module in modules.values()} - methods
+        plain: dict[Hashable, bool] = {}
+        repacked, attention = [], []
+        for name, module in modules.items():
+            if private.is_attention(module):
+                attention.append(Layer(name, module, others, self._device))
+            elif private.method_of(module) is not None:
+                layer = Layer(name, module, others, self._device)
+                if (pattern := layer.pattern()) not in plain:
+                    plain[pattern] = layer.is_plain(self._config.model_config.dtype)
+                if not plain[pattern]:
+                    repacked.append(layer)
+        return repacked, attention
+
+    def _modules(self) -> dict[str, nn.Module]:
+        """Each under its first name, so what a draft borrows is the target's."""
+        first: dict[nn.Module, str] = {}
+        for prefix, module in walk(self.module):
+            first.setdefault(module, prefix[:-1])
+        return {name: module for module, name in first.items()}
+
+    def _loadable(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._draft is None else private.loadable(self._draft)
+
+    @contextmanager
+    def _as_built(self, repacked: list[Layer]) -> Iterator[None]:
+        layers = [*repacked, *self._attention]
+        with_buffers: list[nn.Module] = [module for module in self.module.modules() if module._buffers]
+        registries: list[Any] = [module._non_persistent_buffers_set for module in with_buffers]
+        registries += [held for layer in layers for held in (layer.module._parameters, layer.module._buffers)]
+        saved = [registry.copy() for registry in registries]
+        try:
+            for module in with_buffers:
+                # As in vLLM's own check of a checkpoint, only parameters need a source.
+                module._non_persistent_buffers_set.update(module._buffers)
+            for layer in layers:
+                layer.provide()
+                layer.unpack(layer.inlets)
+            yield
+        finally:
+            for registry, before in zip(registries, saved, strict=True):
+                registry.clear()
+                registry.update(before)
+
+
+def _load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    for parameter in model.parameters():
+        if private.unpadded(parameter) < parameter.numel():
+            parameter.data.zero_()
+    try:
+        model.load_weights(weights)
+    except ValueError as error:
+        if not str(error).startswith(private.UNKNOWN_NAME):
+            raise
+        # This kind tells the tracer that the name may be a tied tensor's second, which needs no taker.
+        raise KeyError(str(error).partition(". ")[0]) from None

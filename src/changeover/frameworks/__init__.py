@@ -1,0 +1,1 @@
+"""Training frameworks and schedulers. Each is imported only when it is used."""

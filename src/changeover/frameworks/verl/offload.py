@@ -1,0 +1,146 @@
+"""verl's offloads, at the moments that verl chooses, made with `Offload`.
+
+Tensors then keep their addresses, so engines read them where they lie and no plan is made twice.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from changeover.frameworks.verl.private import Trainer
+from changeover.layout.megatron import finish_gathers
+from changeover.memory import cuda
+from changeover.memory.devices import Devices
+from changeover.memory.offload import Offload, empty_cache
+from changeover.sync.handover import Residents
+
+
+class Parts:
+    """One model's parameters, gradients and optimizer state, which verl moves separately.
+
+    verl has offloaded them once before we arrive, so each part's first load is verl's own.
+    """
+
+    def __init__(self, trainer: Trainer, timeout: float, *, ours: bool, waits_for_sync: bool = False) -> None:
+        """`waits_for_sync`: after an update the parameters stay for the sync, and leave once it is over."""
+        self._trainer, self._timeout, self._waits = trainer, timeout, waits_for_sync
+        self._ours = (
+            ours and trainer.can_be_taken_over and (trainer.offloads_parameters or trainer.offloads_state)
+        )
+        self.moved_by_verl = trainer.offloads_parameters and not self._ours
+        self._seconds: dict[str, float] = defaultdict(float)
+
+        def part(*, parameters: bool = False, gradients: bool = False, state: bool = False) -> Offload:
+            return Offload(
+                trainer.model,
+                trainer.optimizer if self._ours else None,
+                parameters=parameters and self._ours,
+                gradients=gradients and self._ours,
+                optimizer_state=state and self._ours,
+                timeout=timeout,
+            )
+
+        self.parameters = part(parameters=trainer.offloads_parameters)
+        """It holds nothing if they stay on the GPU, or if verl moves them."""
+        # In the order of leaving: the first adoption of a flat buffer needs room, which the state makes.
+        self._offloads = {
+            "state": part(state=trainer.offloads_state),
+            "gradients": part(gradients=trainer.offloads_parameters),
+            "parameters": self.parameters,
+        }
+        self._with_verl = _chosen(
+            trainer.offloads_parameters, trainer.offloads_parameters, trainer.offloads_state
+        )
+        self._asleep: set[str] = set()
+        if self._ours:
+            trainer.divert(self._load, self._unload)
+
+    def before_sync(self) -> None:
+        """Afterwards the weights are whole and readable, and nothing queued will write to them."""
+        trainer = self._trainer
+        if self._ours:
+            self._load(parameters=True, gradients=False, state=False)
+        elif self.moved_by_verl and trainer.is_megatron:  # FSDP2's are read on the host
+            trainer.load(parameters=True, gradients=False, state=False)
+        finish_gathers(trainer.model)
+        self._wait_for_gpu()
+
+    def after_sync(self) -> None:
+        if self._ours:
+            self._unload(parameters=self._trainer.offloads_parameters, gradients=False, state=False)
+        elif self.moved_by_verl:
+            self._trainer.unload()
+        empty_cache()
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time spent moving since the last call."""
+        taken, self._seconds = self._seconds, defaultdict(float)
+        return dict(taken)
+
+    def _load(self, *, parameters: bool, gradients: bool, state: bool) -> None:
+        wanted = _chosen(parameters, gradients, state)
+        with self._timed("reload"):
+            for name in wanted & self._asleep:
+                self._offloads[name].wake()
+                self._asleep.remove(name)
+            if first := wanted & self._with_verl:
+                self._trainer.load(**{name: name in first for name in self._offloads})
+                self._with_verl -= first
+                if "parameters" in first:
+                    self._trainer.forget_host_copies()
+                if torch.cuda.is_initialized():
+                    self._wait_for_gpu()
+                    torch._C._host_emptyCache()  # or torch would keep verl's copies pinned beside ours
+
+    def _unload(self, *, parameters: bool, gradients: bool, state: bool, updated: bool = False) -> None:
+        stay = self._waits and updated
+        due = _chosen(parameters and not stay, gradients, state) - self._asleep - self._with_verl
+        if not due:
+            return
+        with self._timed("offload"):
+            self._trainer.drop_workspaces()
+            for name, offload in self._offloads.items():
+                if name in due:
+                    self._asleep.add(name)
+                    offload.sleep()
+
+    def _wait_for_gpu(self) -> None:
+        if torch.cuda.is_initialized():
+            Devices(cuda.in_use()).wait(lambda: None, self._timeout, all_streams=True)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[name] += time.perf_counter() - start
+
+
+def _chosen(parameters: bool, gradients: bool, state: bool) -> set[str]:
+    flags = {"parameters": parameters, "gradients": gradients, "state": state}
+    return {name for name, on in flags.items() if on}
+
+
+class OnDemand(Residents):
+    """The trainer's part in a hand-over under verl. Whatever else its settings offload has left already, and
+    nothing comes back until verl asks for it."""
+
+    def __init__(self, model: Any, parts: Parts, timeout: float) -> None:
+        super().__init__(model, None, [parts.parameters], timeout)
+        self._parts = parts
+
+    def leave_but_weights(self) -> None:
+        self._parts.before_sync()
+        super().leave_but_weights()
+
+    def leave(self) -> None:
+        super().leave()
+        self._parts.after_sync()
+
+    def come_back(self) -> None:
+        sleep, self._sleep, self.away = self._sleep, None, False
+        if sleep is not None:
+            sleep.abandon()

@@ -1,0 +1,119 @@
+"""What a job's configuration means to changeover, and what in it can't work."""
+
+from importlib import import_module, metadata
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from changeover.engines.base import releases
+from changeover.engines.base.messages import unchecked
+from changeover.errors import ChangeoverError
+from changeover.frameworks.verl import private
+
+_OPTIONS = "actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.changeover"
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Under `_OPTIONS`. All but the last are those of `connect`."""
+
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=1e7)] = 300
+    verify: bool = True
+    ignore: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
+    route: Literal["direct", "staged", "network"] | None = None
+    offload: Literal["changeover", "verl"] = "changeover"
+
+
+class Settings(msgspec.Struct, frozen=True):
+    options: Options
+    engine: str
+    sleeps: bool
+    """Whether colocated engines give up their memory for training."""
+    staging_bytes: int
+
+
+def read(config: Any) -> Settings:
+    private.check_release()
+    rollout = config.actor_rollout_ref.rollout
+    options = _options(rollout.checkpoint_engine.engine_kwargs.get(private.BACKEND))
+    if problems := _problems(config, options):
+        raise ChangeoverError("changeover can't run this job:" + "".join(f"\n- {one}" for one in problems))
+    bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes
+    return Settings(options, rollout.name, bool(rollout.free_cache_engine), bucket << 20)
+
+
+def _options(given: Any) -> Options:
+    omega = import_module("omegaconf").OmegaConf
+    plain = omega.to_container(given, resolve=True) if omega.is_config(given) else given
+    try:
+        return msgspec.convert({} if plain is None else plain, Options)
+    except msgspec.ValidationError as error:
+        raise ChangeoverError(
+            f"{_OPTIONS}: {error}. It takes {', '.join(Options.__struct_fields__)}."
+        ) from None
+
+
+def _problems(config: Any, options: Options) -> list[str]:
+    actor, model, rollout = (config.actor_rollout_ref[part] for part in ("actor", "model", "rollout"))
+    megatron = actor.megatron if actor.strategy == "megatron" else {}
+    bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes
+    has_lora = model.lora_rank > 0 or model.lora.get("rank", 0) > 0 or model.lora_adapter_path is not None
+    trains_quantised = (megatron or actor.get("fsdp_config", {})).get("qat", {}).get("enable")
+    found = [
+        (
+            not config.trainer.use_v1,
+            "It doesn't plug into verl's deprecated trainer. Set trainer.use_v1=True.",
+        ),
+        (
+            actor.strategy not in ("fsdp2", "megatron"),
+            f"The actor's strategy is {actor.strategy}. Set actor_rollout_ref.actor.strategy=fsdp2, or "
+            "model_engine=megatron.",
+        ),
+        (
+            megatron.get("vanilla_mbridge") or megatron.get("use_megatron_fsdp"),
+            "A Megatron actor needs Megatron-Bridge and the distributed optimizer. Turn off vanilla_mbridge "
+            "and use_megatron_fsdp in actor_rollout_ref.actor.megatron.",
+        ),
+        (
+            rollout.name not in releases.CHECKED,
+            f"The rollout is {rollout.name}. Set actor_rollout_ref.rollout.name to sglang or vllm.",
+        ),
+        (
+            rollout.disaggregation.enabled,
+            "Prefill and decode must share an engine. Turn off actor_rollout_ref.rollout.disaggregation.",
+        ),
+        (
+            rollout.name == "vllm" and rollout.data_parallel_size > 1,
+            "vLLM's data parallelism can't be driven. Set actor_rollout_ref.rollout.data_parallel_size=1, "
+            "and verl starts more replicas.",
+        ),
+        (
+            has_lora and (megatron or not model.lora.get("merge")),
+            "LoRA is synced only merged, and from FSDP2. Set actor_rollout_ref.model.lora.merge=True there, "
+            "or use another backend.",
+        ),
+        (
+            rollout.quantization is not None and (rollout.name, rollout.quantization) != ("sglang", "fp8"),
+            "Of verl's quantised rollouts, only SGLang's fp8 is synced. Use that, or another backend.",
+        ),
+        (trains_quantised, "QAT's export isn't reproduced. Turn it off, or use another backend."),
+        (
+            options.frozen and "dummy" in rollout.load_format,
+            "Frozen tensors would keep the random values that the engine starts with. Set "
+            "actor_rollout_ref.rollout.load_format=auto.",
+        ),
+        (
+            not isinstance(bucket, int) or not 1 <= bucket <= 1 << 20,
+            f"update_weights_bucket_megabytes is {bucket!r}. Give a whole number from 1 to {1 << 20}.",
+        ),
+    ]
+    return [text for wrong, text in found if wrong] + _engine_release(rollout.name)
+
+
+def _engine_release(package: str) -> list[str]:
+    """The engine would say the same, but only after every model has been loaded."""
+    try:
+        reason = unchecked(package, metadata.version(package), releases.CHECKED[package])
+    except (KeyError, metadata.PackageNotFoundError):  # the launcher's host needn't have the engine
+        return []
+    return [] if reason is None else [reason]

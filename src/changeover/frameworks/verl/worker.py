@@ -1,0 +1,106 @@
+"""In each of verl's training processes. The driver calls these functions on all of them at once."""
+
+import dataclasses
+from typing import Any
+
+from changeover.engines.base.client import EngineClient
+from changeover.engines.base.messages import LinkConfig
+from changeover.engines.connect import connect
+from changeover.frameworks.verl import private
+from changeover.frameworks.verl.offload import OnDemand, Parts
+from changeover.frameworks.verl.settings import Settings
+from changeover.frameworks.verl.vllm import ThroughRay
+from changeover.sync.link import Link
+from changeover.sync.party import process_group
+from changeover.sync.report import Report
+from changeover.sync.rollout import Rollout
+
+
+class Worker:
+    def __init__(self, process: Any, settings: Settings, follows: bool) -> None:
+        self._settings, options = settings, settings.options
+        self._actor, others = private.trainers_in(process)
+        ours = options.offload == "changeover"
+        self._parts = Parts(self._actor, options.timeout, ours=ours, waits_for_sync=follows)
+        self._others = [Parts(other, options.timeout, ours=ours) for other in others]
+        self._links: dict[str, Link] = {}
+        self._hands_over: set[str] = set()
+        self._rollout: tuple[Rollout, Report, int] | None = None
+        """The one that we are in, its report, and how many of its phases have been reported."""
+
+    def link(
+        self, name: str, servers: list[tuple[int, str, Any]], colocated: bool, address: str | None
+    ) -> None:
+        if (old := self._links.pop(name, None)) is not None:
+            old.close()
+        if not servers:
+            return
+        settings, options, (rank, _) = self._settings, self._settings.options, process_group() or (0, 1)
+        engines = [self._engine(url, server) for holder, url, server in servers if holder == rank]
+        hands_over = colocated and settings.sleeps
+        link = self._links[name] = connect(
+            self._actor.model,
+            engines or None,
+            offload=[self._parts.parameters] if hands_over else None,
+            timeout=options.timeout,
+            verify=options.verify,
+            ignore=options.ignore,
+            frozen=options.frozen,
+            # A mapping would keep the memory that verl's functions free.
+            route=options.route or ("staged" if self._parts.moved_by_verl else None),
+            hf_config=self._actor.hf_config,
+            address=address,
+            staging_bytes=settings.staging_bytes,
+        )
+        if hands_over:
+            link._residents = OnDemand(self._actor.model, self._parts, options.timeout)
+            self._hands_over.add(name)
+
+    def update(self, name: str) -> dict[str, float]:
+        if name in self._hands_over:
+            rollout = self._links[name].rollout()
+            report = rollout.__enter__()
+            self._rollout = rollout, report, len(report.phases)
+        else:
+            self._parts.before_sync()
+            report = self._links[name].sync()
+            self._parts.after_sync()
+        private.after_sync()
+        metrics = report.metrics("")
+        for other in self._others:
+            for key, seconds in other.take_seconds().items():
+                metrics[f"seconds/others/{key}"] = metrics.get(f"seconds/others/{key}", 0) + seconds
+        return metrics | {f"seconds/actor/{key}": value for key, value in self._parts.take_seconds().items()}
+
+    def leave(self) -> dict[str, float]:
+        if self._rollout is None:
+            return {}
+        (rollout, report, reported), self._rollout = self._rollout, None
+        rollout.__exit__(None, None, None)
+        late = dataclasses.replace(report, phases=report.phases[reported:]).metrics("")
+        return {key: value for key, value in late.items() if key.startswith(("seconds/", "resident_bytes/"))}
+
+    def _engine(self, url: str, server: Any) -> Any:
+        if self._settings.engine == "sglang":
+            return url
+        return EngineClient(ThroughRay(server, url), LinkConfig(frozen=self._settings.options.frozen))
+
+
+def start(process: Any, settings: Settings, follows: bool) -> None:
+    if not hasattr(process, "_changeover"):
+        private.check_release()
+        process._changeover = Worker(process, settings, follows)
+
+
+def link(process: Any, *args: Any) -> None:
+    process._changeover.link(*args)
+
+
+def update(process: Any, name: str) -> dict[str, float]:
+    worker: Worker = process._changeover
+    return worker.update(name)
+
+
+def leave(process: Any) -> dict[str, float]:
+    worker: Worker = process._changeover
+    return worker.leave()

@@ -1,0 +1,31 @@
+"""A worker without a model, which starts in a fraction of a second. Each order says how to behave."""
+
+import os
+import time
+
+import msgspec
+
+from changeover.engines.local.channel import Crash, meet_parent
+
+
+class Order(msgspec.Struct, tag=True):
+    what: str
+    rank: int = 0
+
+
+def main():
+    channel, seat = meet_parent(Order)
+    while order := channel.receive():
+        match order.what if order.rank == seat.rank else "":
+            case "exit":
+                os._exit(3)
+            case "crash":
+                channel.send(Crash("out of luck"))
+            case "hang":
+                time.sleep(600)
+            case _:
+                channel.send(order)
+
+
+if __name__ == "__main__":
+    main()
