@@ -1,5 +1,6 @@
 """The CUDA driver calls that torch doesn't offer. Each runs in the context of a GPU that is ours."""
 
+import ctypes
 import os
 import weakref
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from typing import Any
 import torch
 
 from changeover.errors import ChangeoverError
+
+_HANDLE_BYTES = 64
+"""CU_IPC_HANDLE_SIZE. Not every cuda-bindings has a field for these bytes, so they are reached by address."""
 
 
 class DriverError(ChangeoverError):
@@ -115,14 +119,17 @@ def frees_so_far(device: torch.device) -> int:
 
 def export_handle(start: int) -> bytes:
     """The IPC handle of an allocation. Needs a current context. Fails for virtual and pooled memory."""
-    return bytes(call("cuIpcGetMemHandle", start).reserved)
+    handle = call("cuIpcGetMemHandle", start)
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
 
 def open_handle(device: torch.device, raw: bytes) -> int:
     """Map another process's memory into our own GPU's context, whichever GPU it is on."""
+    if len(raw) != _HANDLE_BYTES:
+        raise DriverError(f"an IPC handle has {_HANDLE_BYTES} bytes, and this one has {len(raw)}")
     driver = bindings()
     handle = driver.CUipcMemHandle()
-    handle.reserved = raw
+    ctypes.memmove(handle.getPtr(), raw, _HANDLE_BYTES)
     with current(device):
         return int(
             call("cuIpcOpenMemHandle", handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
