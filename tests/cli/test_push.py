@@ -17,7 +17,7 @@ from tests.support.toy import Toy
 @pytest.fixture
 def toys(monkeypatch, tmp_path):
     found = {"http://127.0.0.1:1": Toy(), "http://127.0.0.1:2": Toy()}
-    monkeypatch.setattr(engines, "_channel", found.__getitem__)
+    monkeypatch.setattr(engines, "channel_to", found.__getitem__)
     monkeypatch.chdir(tmp_path)
     return list(found.values())
 

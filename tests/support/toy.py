@@ -1,19 +1,18 @@
-"""An engine that is one small module in this process, behind the parts that SGLang and vLLM share."""
-
-from contextlib import contextmanager
+"""An engine that is one small module in this process, behind the parts that all engines share."""
 
 import torch
 from torch import nn
 
+from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.messages import decode_answers, decode_command, encode
 from changeover.engines.base.rank import Rank
+from changeover.engines.base.static import StaticState
 
 
-class Toy:
-    """A Host and its Channel. Sleep ruins every tensor."""
+class Toy(EngineAdapter):
+    """An adapter and its Channel. Sleep ruins every tensor."""
 
-    name, rank, group, group_size, gpu, keeps_weights = "the toy", 0, "", 1, None, False
-    quantize, frozen = None, ()
+    name = "the toy"
 
     def __init__(self):
         self.module = nn.ModuleDict(
@@ -22,27 +21,23 @@ class Toy:
         self.module.register_buffer("rotary", torch.arange(5.0), persistent=False)
         self.module.scales = [torch.full((2,), 7.0)]
         self.tower = self.module.tower.weight.detach().clone()
+        self.static = StaticState(self.module)
         self.own = Rank(self)
 
     def load_weights(self, weights):
         for name, tensor in weights:
             self.module.get_parameter(name).data.copy_(tensor)
 
-    def release(self):
-        for tensor in (*self.module.parameters(), self.module.rotary, self.module.scales[0]):
-            tensor.data.fill_(float("nan"))
+    def release(self, tags, *, keep_weights):
+        if "weights" in tags and not keep_weights:
+            for tensor in (*self.module.parameters(), self.module.rotary, self.module.scales[0]):
+                tensor.data.fill_(float("nan"))
 
-    @contextmanager
-    def updating(self, terms, wrote):
-        yield
+    def resume(self, tags):
+        pass
 
     def call(self, command, seconds):
         return decode_answers(encode([self.own.answer(decode_command(encode(command)))]))
 
-    def caches(self):
-        return ()
-
-    def check(self, *, sleeps):
+    def close(self):
         pass
-
-    wake_weights = wake_cache = close = caches

@@ -280,15 +280,15 @@ def test_nobody_proceeds_before_a_slow_rank_and_a_dead_engine_frees_the_trainer(
             tag.Sleep.finish = slowly
         else:
             engine._phases.clear()
-            wake = engine._wake_weights
-            engine._wake_weights = lambda: (stall("mapped"), wake())
+            wake = link._engine.wake_weights
+            link._engine.wake_weights = lambda: (stall("mapped"), wake())
         with link.rollout() as report:
             if rank == 0:
                 stall("freed")
         tag.Sleep.finish = finish
         starts = {f"trainer {phase.name}": phase.start for phase in report.phases}
         if rank == 0:
-            del engine._wake_weights
+            del link._engine.wake_weights
             for _, phase in engine._phases:
                 starts[phase.name] = min(phase.start, starts.get(phase.name, phase.start))
 

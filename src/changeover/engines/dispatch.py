@@ -8,8 +8,8 @@ from changeover.arguments import patterns
 from changeover.engines.base.client import Channel, EngineClient
 from changeover.engines.base.messages import InFlight, LinkConfig
 from changeover.engines.base.replicas import Replicas
+from changeover.engines.local import LocalEngine
 from changeover.errors import ChangeoverError
-from changeover.sync.driven import Engine
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -28,20 +28,20 @@ def adapt(
     in_flight: InFlight = "drain",
     keep_cache: bool = False,
     frozen: str | Iterable[str] = (),
-) -> Engine:
+) -> EngineClient | Replicas:
     """`engine` is an engine's own object, its server's URL, or a list of those, which are replicas."""
     if in_flight not in get_args(InFlight):
         raise ChangeoverError(f'in_flight is {in_flight!r:.80}. Give "drain", "abort" or "keep".')
     if not isinstance(keep_cache, bool):
         raise ChangeoverError(f"keep_cache is {keep_cache!r:.80}. Give True or False.")
-    terms = LinkConfig(in_flight=in_flight, keep_cache=keep_cache, frozen=patterns("frozen", frozen))
+    config = LinkConfig(in_flight=in_flight, keep_cache=keep_cache, frozen=patterns("frozen", frozen))
     given = list(engine) if isinstance(engine, list | tuple) else [engine]
     if not given:
         raise ChangeoverError("The list of engines is empty. Pass None on a rank that holds no engine.")
     identities = [_url(one) if isinstance(one, str) else id(one) for one in given]
     if len(set(identities)) < len(given):
         raise ChangeoverError("An engine is in the list twice. Give each replica once.")
-    engines = [one if isinstance(one, Engine) else EngineClient(_channel(one), terms) for one in given]
+    engines = [EngineClient(channel_to(one), config) for one in given]
     return engines[0] if len(engines) == 1 else Replicas(engines)
 
 
@@ -55,9 +55,13 @@ def _client(package: str) -> "ModuleType":
     return import_module(f"changeover.engines.{package}.client")
 
 
-def _channel(engine: object) -> Channel:
+def channel_to(engine: object) -> Channel:
     if isinstance(engine, str):
         return _server_channel(engine)
+    if isinstance(engine, LocalEngine):
+        return engine._channel
+    if isinstance(engine, Channel):  # from a framework that has its own way to its engines
+        return engine
     makers = {kind.__module__.partition(".")[0] for kind in type(engine).__mro__}
     for package in makers.intersection(PACKAGES):
         if (channel := _client(package).for_object(engine)) is not None:

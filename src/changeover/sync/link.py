@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from changeover.arguments import seconds
 from changeover.errors import ChangeoverError, describe
-from changeover.sync.driven import Engine
+from changeover.sync.engine_interface import Engine
 from changeover.sync.handover import Residents
 from changeover.sync.report import Report
 from changeover.sync.reservation import reserve
@@ -96,9 +96,9 @@ class Link:
             if given is None:
                 return None
             engine = self._adapt(given)
-            ranks = engine._attach(self._address, f"engine-{self._trainers.rank}", self._timeout, self._token)
+            ranks = engine.attach(self._address, f"engine-{self._trainers.rank}", self._timeout, self._token)
             self._engine = engine
-            return Note(receivers=ranks, gpus=engine._gpus() if self._hands_over else [])
+            return Note(receivers=ranks, gpus=engine.gpus() if self._hands_over else [])
 
         engines = self._trainers.together(step, MEETING_SECONDS)
         if not any(note.receivers for note in engines):
@@ -110,7 +110,7 @@ class Link:
             assert self._sender is not None
             self._sender._expect(sum(note.receivers for note in engines))
             if self._hands_over and self._engine is not None:
-                self._engine._share(Counter(gpu for note in engines for gpu in note.gpus))
+                self._engine.share(Counter(gpu for note in engines for gpu in note.gpus))
 
         self._trainers.together(step, MEETING_SECONDS)
 
@@ -119,7 +119,7 @@ class Link:
         # An engine that has died has no Receivers left, and its next call reports the death.
         with contextlib.suppress(ChangeoverError):
             if engine is not None:
-                engine._detach()
+                engine.detach()
 
     def use(self, engine: Any) -> None:
         """From now on, sync into `engine`, which is as in `connect`. This is how replicas join and leave.
@@ -136,8 +136,8 @@ class Link:
         """Copy the trainer's weights into every engine. Returns when all have committed the new version."""
         with self._turn():
             # Without a step first, an engine that has died would cost every other rank a whole timeout.
-            self._engines("_wake_weights", self._timeout)
-            self._engines("_restore")
+            self._engines("wake_weights", self._timeout)
+            self._engines("restore")
             return self._send(settled=False)
 
     def rollout(self, timeout: float = 4 * 3600) -> Rollout:
@@ -184,18 +184,18 @@ class Link:
         """Each step ends in a barrier, so no rank takes memory that a slower one hasn't given up yet."""
         if residents is not None:
             timeline.begin("offload")
-            self._engines("_sleep", self._timeout)  # it is awake only before the first rollout
+            self._engines("sleep", self._timeout)  # it is awake only before the first rollout
             self._trainers.together(residents.leave_but_weights, MEETING_SECONDS)
         timeline.begin("wake_weights")
-        self._engines("_wake_weights", None if residents else self._timeout)
-        self._engines("_restore")
+        self._engines("wake_weights", None if residents else self._timeout)
+        self._engines("restore")
         timeline.begin("sync")
         report = self._send(settled=residents is not None)
         if residents is not None:
             timeline.begin("offload_weights")
             self._trainers.together(residents.leave, MEETING_SECONDS)
         timeline.begin("wake_cache")
-        self._engines("_wake_cache")
+        self._engines("wake_cache")
         return report
 
     def _leave(self, error: BaseException | None, timeout: float) -> None:
@@ -233,7 +233,7 @@ class Link:
             timeline.begin("wait")
             notes = self._trainers.together(lambda: note, patience)  # another rank may be using our engine
             timeline.begin("sleep")
-            self._engines("_sleep")
+            self._engines("sleep")
         except BaseException as error:
             with _second_to(error):
                 self._recover(residents)
@@ -247,7 +247,7 @@ class Link:
         """Without the other ranks."""
         with contextlib.suppress(ChangeoverError):  # an engine that has died has no memory to give up
             if self._engine is not None:
-                self._engine._sleep()
+                self._engine.sleep()
         residents.come_back()
 
     def _send(self, *, settled: bool) -> Report:
@@ -255,7 +255,7 @@ class Link:
         assert sender is not None
 
         def send() -> None:
-            with engine._receiving() if engine else contextlib.nullcontext():
+            with engine.receiving() if engine else contextlib.nullcontext():
                 reports.append(sender._send(None, settled=settled))
 
         # After a failed send, a rank may wait out one more timeout for its engine.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata, util
 
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
-from changeover.engines.base.messages import UNCHECKED
+from changeover.engines.base.hooks import UNCHECKED
 from changeover.engines.base.releases import CHECKED, TRAINERS
 
 _PLUGINS = {

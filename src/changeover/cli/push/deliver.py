@@ -37,7 +37,7 @@ def deliver(
         tempfile.TemporaryDirectory(prefix="changeover-") as address,
         _attached(engine, address, timeout) as count,
     ):
-        ranks = engine._as_attached()
+        ranks = engine.as_attached()
         if any(rank.state == "asleep" for rank in ranks):
             raise ChangeoverError(
                 "An engine is asleep, and waking it might take memory from a trainer. Wake its weights first."
@@ -45,16 +45,16 @@ def deliver(
         if version is None:
             version = max(rank.version for rank in ranks) + 1
         with sender_of(path, address, count, timeout, verify, ignore) as sender:
-            engine._restore()
-            with watch(lambda: sender._own.progress), engine._receiving():
+            engine.restore()
+            with watch(lambda: sender._own.progress), engine.receiving():
                 return sender.send(version)
 
 
 @contextlib.contextmanager
 def _attached(engine: EngineClient | Replicas, address: str, timeout: float) -> Iterator[int]:
-    count = engine._attach(address, "engine", timeout)
+    count = engine.attach(address, "engine", timeout)
     try:
         yield count
     finally:
         with contextlib.suppress(ChangeoverError):  # an engine that has died has nothing to close
-            engine._detach()
+            engine.detach()

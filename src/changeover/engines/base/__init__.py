@@ -1,8 +1,9 @@
-"""What all engines that are other projects' programs have in common.
+"""What every engine shares. Nothing here imports an engine.
 
-    trainer rank                                             each engine rank
-    EngineClient ── Command ──▶ Channel (one per engine) ──▶ Rank: a Guard, a Receiver, and a Host
-                 ◀── Answers ──                          ◀──
+    trainer rank                    the engine's scheduler             each engine rank
+    EngineClient ── Command ──▶     Gate, with its Admission ──▶       Rank, with its Guard
+                 ◀── Answers ──                              ◀──
 
-An integration supplies the Channel and the Host, and nothing here imports an engine.
+An engine supplies one interface for each column: a `Channel` (client.py), a `Scheduler` (admission.py) and an
+`EngineAdapter` (adapter.py). If it is another project's, it lists what it needs in `Hooks` (hooks.py).
 """

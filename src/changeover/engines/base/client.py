@@ -1,21 +1,24 @@
 """The `Engine` of a link, for any engine that a Channel reaches."""
 
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Protocol, TypeVar
+from functools import cache
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
-from changeover.engines.base.messages import Answer, Command, LinkConfig, Verb
+from changeover.engines.base.messages import GRACE_SECONDS, Answer, Command, LinkConfig, Verb
 from changeover.errors import ChangeoverError
 
 T = TypeVar("T")
-GRACE_SECONDS = 20.0
-"""An engine rank keeps its own deadlines, and knows more about a failure. It gets this long to say so."""
+POLL_SECONDS = 0.2
 
 
+@runtime_checkable
 class Channel(Protocol):
     name: str
     """What errors call the engine, such as "SGLang at http://localhost:30000"."""
@@ -25,6 +28,36 @@ class Channel(Protocol):
 
     def close(self) -> None:
         """Give up on a call that another thread is in. Later calls still work."""
+
+
+class PolledChannel:
+    """For a Channel whose engine's own waits have no deadline, and may not end when it dies."""
+
+    name: str
+    _closings = 0
+
+    def close(self) -> None:
+        self._closings += 1
+
+    def check_alive(self) -> None:
+        """Raise if the engine has died."""
+
+    def watch(self, seconds: float | None) -> Callable[[], None]:
+        """A function to call while waiting, which raises once the wait must end."""
+        start, closings = time.monotonic(), self._closings
+
+        def check() -> None:
+            waited = time.monotonic() - start
+            self.check_alive()
+            if closings != self._closings or (seconds is not None and waited > seconds):
+                raise silence(self.name, seconds or round(waited))
+
+        return check
+
+    def wait(self, future: "Future[Any]", seconds: float | None) -> None:
+        check = self.watch(seconds)
+        while not wait([future], POLL_SECONDS).done:
+            check()
 
 
 def in_background(work: Callable[[], T]) -> "Future[T]":
@@ -42,61 +75,63 @@ def in_background(work: Callable[[], T]) -> "Future[T]":
 
 
 class EngineClient:
-    def __init__(self, channel: Channel, terms: LinkConfig) -> None:
-        self._channel, self._terms = channel, terms
+    def __init__(self, channel: Channel, config: LinkConfig) -> None:
+        self._channel, self._config = channel, config
         self._ranks: list[Answer] = []
 
-    def _attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
-        self._terms = msgspec.structs.replace(
-            self._terms, address=address, replica=replica, timeout=timeout, token=token
+    def attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
+        self._config = msgspec.structs.replace(
+            self._config, address=address, replica=replica, timeout=timeout, token=token
         )
         self._ranks = self._tell("attach")
+        for warning in {rank.warning for rank in self._ranks if rank.warning}:
+            _warn_once(warning)
         return len(self._ranks)
 
-    def _gpus(self) -> list[str]:
+    def gpus(self) -> list[str]:
         return [rank.gpu for rank in self._ranks if rank.gpu is not None]
 
-    def _as_attached(self) -> list[Answer]:
+    def as_attached(self) -> list[Answer]:
         return self._ranks
 
-    def _share(self, ranks_on: Mapping[str, int]) -> None:
-        self._tell("share")
+    def share(self, ranks_on: Mapping[str, int]) -> None:
+        self._tell("share", {gpu: ranks_on[gpu] for gpu in self.gpus()})
 
-    def _sleep(self) -> None:
+    def sleep(self) -> None:
         self._tell("sleep")
 
-    def _wake_weights(self) -> None:
+    def wake_weights(self) -> None:
         self._tell("wake_weights")
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         self._tell("restore")
 
-    def _wake_cache(self) -> None:
+    def wake_cache(self) -> None:
         self._tell("wake_cache")
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         try:
             self._tell("detach")
         finally:
             self._channel.close()
 
     @contextmanager
-    def _receiving(self) -> Iterator[None]:
-        self._pause()
-        with self._taking():
+    def receiving(self) -> Iterator[None]:
+        self.pause()
+        with self.taking():
             yield
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
         self._tell("pause")
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         with suppress(ChangeoverError):  # the failure that made it necessary is the one to report
             self._tell("resume")
 
     @contextmanager
-    def _taking(self) -> Iterator[None]:
+    def taking(self) -> Iterator[None]:
         # A sync may take any time while it makes progress, so the deadline starts when the sender is done.
-        answers = in_background(lambda: self._channel.call(Command("receive", self._terms), None))
+        answers = in_background(lambda: self._channel.call(Command("receive", self._config), None))
         try:
             yield
         except Exception as error:
@@ -106,28 +141,40 @@ class EngineClient:
                 if str(error) not in str(own):
                     raise ChangeoverError(f"{error}\n{own}") from error
             raise
+        except BaseException:
+            in_background(lambda: self._finish(answers))  # the caller has gone, and the deadline still holds
+            raise
         self._finish(answers)
 
     def _finish(self, answers: "Future[list[Answer]]") -> None:
-        seconds = self._terms.timeout + GRACE_SECONDS
+        seconds = self._config.timeout + GRACE_SECONDS
         try:
-            self._checked(answers.result(seconds))
+            checked(self._channel.name, answers.result(seconds))
         except TimeoutError:
             self._channel.close()
             raise silence(self._channel.name, seconds) from None
 
-    def _tell(self, verb: Verb) -> list[Answer]:
-        seconds = self._terms.timeout + GRACE_SECONDS
-        return self._checked(self._channel.call(Command(verb, self._terms), seconds))
+    def _tell(self, verb: Verb, ranks_on: dict[str, int] | None = None) -> list[Answer]:
+        seconds = self._config.timeout + GRACE_SECONDS
+        return checked(
+            self._channel.name, self._channel.call(Command(verb, self._config, ranks_on or {}), seconds)
+        )
 
-    def _checked(self, answers: list[Answer]) -> list[Answer]:
-        failed = [answer for answer in answers if answer.error is not None]
-        if not failed:
-            return answers
-        errors = [answer.error for answer in failed]
-        rarest = min(failed, key=lambda answer: errors.count(answer.error))
-        where = "" if errors.count(rarest.error) == len(answers) else f", rank {rarest.rank}"
-        raise ChangeoverError(f"{self._channel.name}{where}: {rarest.error}")
+
+def checked(name: str, answers: list[Answer]) -> list[Answer]:
+    """Raises the error of the fewest ranks, which the others' errors are likely to follow from."""
+    failed = [answer for answer in answers if answer.error is not None]
+    if not failed:
+        return answers
+    errors = [answer.error for answer in failed]
+    rarest = min(failed, key=lambda answer: errors.count(answer.error))
+    where = "" if errors.count(rarest.error) == len(answers) else f", rank {rarest.rank}"
+    raise ChangeoverError(f"{name}{where}: {rarest.error}")
+
+
+@cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("changeover").warning("%s", text)
 
 
 def silence(name: str, seconds: float) -> ChangeoverError:

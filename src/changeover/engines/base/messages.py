@@ -1,22 +1,22 @@
 """What a trainer says to every rank of an engine, and what each answers. They travel as JSON."""
 
-import os
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
+from changeover.engines.base.state import State
 from changeover.errors import ChangeoverError
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_COMMAND_BYTES = 1 << 16
 MAX_ANSWERS_BYTES = 1 << 22
-UNCHECKED = "CHANGEOVER_UNCHECKED_ENGINE"
 
 InFlight = Literal["drain", "abort", "keep"]
 Verb = Literal[
     "attach",
     "share",
+    "check",
     "sleep",
     "wake_weights",
     "restore",
@@ -26,8 +26,11 @@ Verb = Literal[
     "wake_cache",
     "detach",
 ]
-"""Those of `sync.driven.Engine`, and two more. `pause` closes admission and deals with requests in flight.
-`receive` follows it, and opens admission when it ends; `resume` does so when no `receive` will come."""
+"""Those of `sync.engine_interface.Engine`, and three more. `check` changes nothing, and fails if a sync or a
+sleep would be refused. `pause` closes admission and deals with requests in flight. `receive` follows it, and
+opens admission when it ends; `resume` does so when no `receive` will come."""
+GRACE_SECONDS = 20.0
+"""An engine rank keeps its own deadlines, and knows more about a failure. It gets this long to say so."""
 
 
 class LinkConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -45,7 +48,9 @@ class LinkConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 class Command(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     verb: Verb
-    terms: LinkConfig
+    config: LinkConfig
+    ranks_on: dict[str, int] = {}
+    """With `share`: how many ranks, of all the link's engines, are on each of this engine's GPUs."""
     protocol: int = PROTOCOL
 
 
@@ -53,10 +58,15 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     rank: int = 0
     """Unique within the engine."""
     version: int = 0
-    state: str = "serving"
-    """The Guard's."""
+    state: State = "serving"
+    refusal: str | None = None
+    """Why this rank can't serve a request now."""
+    released: tuple[str, ...] = ()
+    """The tags of the memory that it has given up."""
     gpu: str | None = None
     """Its UUID."""
+    warning: str | None = None
+    """For the trainer's log."""
     error: str | None = None
 
 
@@ -87,13 +97,3 @@ def decode_answers(text: object) -> list[Answer] | None:
         return msgspec.json.decode(text, type=list[Answer]) or None
     except msgspec.DecodeError:
         return None
-
-
-def unchecked(engine: str, version: str, checked: Sequence[str]) -> str | None:
-    """Why this release of an engine is left alone, if it is. Ask in the engine's own processes."""
-    if version.partition("+")[0] in checked or os.environ.get(UNCHECKED) == "1":
-        return None
-    return (
-        f"changeover has been checked with {engine} {', '.join(checked)}, and this is {version}. Install a "
-        f"checked release, or start the engine with {UNCHECKED}=1 to try this one."
-    )

@@ -8,18 +8,17 @@ from typing import Any
 from changeover.engines.base.client import EngineClient, in_background
 from changeover.engines.base.messages import Answer
 from changeover.errors import ChangeoverError, describe
-from changeover.sync.driven import Engine
 
 
 class Replicas:
-    def __init__(self, engines: Sequence[Engine]) -> None:
+    def __init__(self, engines: Sequence[EngineClient]) -> None:
         self._engines = list(engines)
 
-    def _attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
-        attached: list[Engine] = []
+    def attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
+        attached: list[EngineClient] = []
 
-        def attach(engine: Engine) -> int:
-            ranks = engine._attach(address, f"{replica}.{self._engines.index(engine)}", timeout, token)
+        def attach(engine: EngineClient) -> int:
+            ranks = engine.attach(address, f"{replica}.{self._engines.index(engine)}", timeout, token)
             attached.append(engine)
             return ranks
 
@@ -27,48 +26,47 @@ class Replicas:
             return sum(self._each(attach))
         except ChangeoverError:
             with suppress(ChangeoverError):  # one that refused may belong to another link
-                Replicas(attached)._detach()
+                Replicas(attached).detach()
             raise
 
-    def _gpus(self) -> list[str]:
-        return [gpu for engine in self._engines for gpu in engine._gpus()]
+    def gpus(self) -> list[str]:
+        return [gpu for engine in self._engines for gpu in engine.gpus()]
 
-    def _as_attached(self) -> list[Answer]:
-        return [rank for one in self._engines if isinstance(one, EngineClient) for rank in one._as_attached()]
+    def as_attached(self) -> list[Answer]:
+        return [rank for one in self._engines for rank in one.as_attached()]
 
-    def _share(self, ranks_on: Mapping[str, int]) -> None:
-        self._each(lambda engine: engine._share(ranks_on))
+    def share(self, ranks_on: Mapping[str, int]) -> None:
+        self._each(lambda engine: engine.share(ranks_on))
 
-    def _sleep(self) -> None:
-        self._each(lambda engine: engine._sleep())
+    def sleep(self) -> None:
+        self._each(lambda engine: engine.sleep())
 
-    def _wake_weights(self) -> None:
-        self._each(lambda engine: engine._wake_weights())
+    def wake_weights(self) -> None:
+        self._each(lambda engine: engine.wake_weights())
 
-    def _restore(self) -> None:
-        self._each(lambda engine: engine._restore())
+    def restore(self) -> None:
+        self._each(lambda engine: engine.restore())
 
-    def _wake_cache(self) -> None:
-        self._each(lambda engine: engine._wake_cache())
+    def wake_cache(self) -> None:
+        self._each(lambda engine: engine.wake_cache())
 
-    def _detach(self) -> None:
-        self._each(lambda engine: engine._detach())
+    def detach(self) -> None:
+        self._each(lambda engine: engine.detach())
 
     @contextmanager
-    def _receiving(self) -> Iterator[None]:
+    def receiving(self) -> Iterator[None]:
         # All drain at once, and none starts to wait for the sender until all have.
         try:
-            self._each(lambda engine: engine._pause() if isinstance(engine, EngineClient) else None)
+            self._each(lambda engine: engine.pause())
         except ChangeoverError:
-            self._each(lambda engine: engine._resume() if isinstance(engine, EngineClient) else None)
+            self._each(lambda engine: engine.resume())
             raise
         with ExitStack() as blocks:
             for engine in self._engines:
-                block = engine._taking() if isinstance(engine, EngineClient) else engine._receiving()
-                blocks.enter_context(block)
+                blocks.enter_context(engine.taking())
             yield
 
-    def _each(self, call: Callable[[Engine], Any]) -> list[Any]:
+    def _each(self, call: Callable[[EngineClient], Any]) -> list[Any]:
         """Each call has a deadline of its own, and all have ended before a failure is raised."""
         futures = [in_background(partial(call, engine)) for engine in self._engines]
         errors = [error for future in futures if (error := future.exception()) is not None]

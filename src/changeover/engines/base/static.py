@@ -5,7 +5,7 @@ tables, scales, frozen towers, and tensors in plain attributes, which engines' o
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 import torch
@@ -16,9 +16,8 @@ from changeover.layout.records import itemsize
 
 
 class StaticState:
-    def __init__(self, module: nn.Module, caches: Callable[[], Iterable[torch.Tensor]] = tuple) -> None:
-        """`caches` gives tensors that the module refers to and that needn't be kept, such as KV caches."""
-        self._module, self._caches = module, caches
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
         self._held: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._spare: list[torch.Tensor] = []
         self.dropped: list[str] = []
@@ -37,11 +36,10 @@ class StaticState:
         pinned = {entry.local.view.buffer for entry in saved if matches(entry.name, frozen)}
         skipped = {b for b, nbytes in rewritten.items() if nbytes >= inventory.buffers[b].nbytes} - pinned
         dropped = [e.name for e in saved if e.local.view.buffer in skipped]
-        caches = {inventory.number(tensor) for tensor in self._caches()}
         sources = [
             torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             for buffer, storage in inventory.storages().items()
-            if buffer not in skipped and buffer not in caches and storage.device.type != "meta"
+            if buffer not in skipped and storage.device.type != "meta"
         ]
         if any(source.is_cuda for source in sources):
             sources = [source for source in sources if source.is_cuda]  # the host's memory doesn't sleep

@@ -5,29 +5,14 @@ import numbers
 import operator
 import os
 import secrets
-import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from changeover.arguments import seconds, whole_number
-from changeover.engines.base.state import State
-from changeover.engines.local.messages import (
-    LOAD_SECONDS,
-    Answer,
-    Attach,
-    Completion,
-    Detach,
-    Generate,
-    Load,
-    Move,
-    Progress,
-    Receive,
-    Request,
-    Share,
-    Stage,
-)
+from changeover.engines.base.state import KV_CACHE, WEIGHTS, State
+from changeover.engines.local.front import Front
+from changeover.engines.local.messages import Completion, Generate, Load, Release, Resume
 from changeover.engines.local.workers import Workers
 from changeover.errors import ChangeoverError
 from changeover.sync.report import Phase
@@ -39,8 +24,6 @@ MAX_TP = 64
 MAX_PROMPTS = 1 << 20
 MAX_NEW_TOKENS = 1 << 20
 MAX_TIMEOUT = 1e6
-_GRACE_SECONDS = 10
-_KEPT_PHASES = 4096
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -75,8 +58,8 @@ class LocalEngine:
         dtype = str(dtype).removeprefix("torch.")
         if dtype not in _DTYPES:
             raise ChangeoverError(f"Unknown dtype {dtype!r}. Use one of {', '.join(_DTYPES)}.")
-        self._ranks = whole_number("tp", tp, 1, MAX_TP)
-        self._timeout = seconds("timeout", timeout, MAX_TIMEOUT)
+        tp = whole_number("tp", tp, 1, MAX_TP)
+        timeout = seconds("timeout", timeout, MAX_TIMEOUT)
         if kv_cache_bytes is not None:
             kv_cache_bytes = whole_number("kv_cache_bytes", kv_cache_bytes, 1, 1 << 44)
         load = Load(
@@ -86,56 +69,38 @@ class LocalEngine:
             trust_remote_code=bool(trust_remote_code),
             max_batch=whole_number("max_batch", max_batch, 1, MAX_PROMPTS),
             kv_cache_bytes=kv_cache_bytes,
-            timeout=self._timeout,
+            timeout=timeout,
         )
-        self._updating = False
-        self._phases: deque[tuple[int, Phase]] = deque(maxlen=_KEPT_PHASES)
-        """What each rank has done lately, for a trace."""
-        self._turn = threading.RLock()
-        self._address: str | None = None
-        self._answers: dict[int, Answer] = {}
-        self._owing: set[int] = set()
-        self._patience = self._sync_timeout = self._timeout
-        self._workers = Workers("changeover.engines.local.worker", self._ranks, Progress | Answer, "engine")
-        try:
-            self._post(load, max(self._timeout, LOAD_SECONDS))
-            self._collect()
-        except BaseException:
-            self.close()
-            raise
+        self._channel = Front(load, tp)
+        self._workers: Workers = self._channel.workers
+        self._phases: deque[tuple[int, Phase]] = self._channel.phases
 
     @property
     def version(self) -> int:
         """The last version committed. 0 is the checkpoint as loaded."""
-        return self._answers[0].version
+        return self._channel.version
 
     @property
     def state(self) -> State:
         """That of the rank furthest from serving: "asleep", "mapped", "updating", "serving" or "broken"."""
-        states = [answer.state for answer in self._answers.values()]
-        order: list[State] = ["asleep", "broken", "mapped", "serving"]
-        return "updating" if self._updating else min(states, key=order.index)
+        return self._channel.state
 
     def sleep(self) -> None:
-        """Give up the KV cache and the weights. Only a sync brings the weights back. A rollout calls this."""
-        self._sleep()
+        """Give up the KV cache and the weights. Only a sync brings the weights back. A rollout does this."""
+        self._channel.request(Release())
 
     def wake(self, *tags: str) -> None:
-        """Take back memory for "weights" or "kv_cache", or by default both. A rollout calls this."""
+        """Take back memory for "weights" or "kv_cache", or by default both. A rollout does this."""
         for tag in tags:
-            if tag not in ("weights", "kv_cache"):
+            if tag not in (WEIGHTS, KV_CACHE):
                 raise ChangeoverError(f'The engine has no tag {tag!r:.80}. Use "weights" or "kv_cache".')
-        with self._turn:
+        with self._channel.turn():
             was_asleep = self.state == "asleep"
             try:
-                if not tags or "weights" in tags:
-                    self._wake_weights()
-                    self._restore()
-                if not tags or "kv_cache" in tags:
-                    self._wake_cache()
+                self._channel.request(Resume(list(tags)))
             except ChangeoverError:
                 if was_asleep and self._workers.failure is None:
-                    self._sleep()
+                    self.sleep()
                 raise
 
     def generate(
@@ -157,14 +122,7 @@ class LocalEngine:
             temperature=_temperature(temperature),
             seed=secrets.randbits(63) if seed is None else whole_number("seed", seed, 0, 2**64 - 1),
         )
-        with self._turn:
-            self._settle()
-            # If only some ranks refused, the others would wait for them in a collective.
-            for answer in self._answers.values():
-                if answer.refusal is not None:
-                    raise ChangeoverError(answer.refusal)
-            self._post(request, self._timeout)
-            return self._collect().completions
+        return self._channel.request(request).completions
 
     def close(self) -> None:
         """End the workers. They also end when this object is collected, or its process dies."""
@@ -175,100 +133,6 @@ class LocalEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    # The members that `changeover.sync.driven.Engine` asks for.
-
-    def _attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
-        with self._turn:
-            if self._address is not None:
-                raise ChangeoverError("The engine already has a link. Close that one first.")
-            self._post(Attach(address, replica, timeout, token), self._timeout + timeout)
-            self._collect()
-            self._address, self._sync_timeout = address, timeout
-            return self._ranks
-
-    def _gpus(self) -> list[str]:
-        return [answer.gpu for answer in self._answers.values() if answer.gpu is not None]
-
-    def _share(self, ranks_on: Mapping[str, int]) -> None:
-        with self._turn:
-            self._post(Share(dict(ranks_on)), self._timeout)
-            self._collect()
-
-    def _sleep(self) -> None:
-        self._move("sleep")
-
-    def _wake_weights(self) -> None:
-        self._move("wake_weights")
-
-    def _restore(self) -> None:
-        self._move("restore")
-
-    def _wake_cache(self) -> None:
-        self._move("wake_cache")
-
-    def _move(self, stage: Stage) -> None:
-        with self._turn:
-            self._settle()
-            if stage == "sleep" or self.state != "serving":
-                self._post(Move(stage), self._timeout)
-                self._collect()
-
-    @contextmanager
-    def _receiving(self) -> Iterator[None]:
-        with self._turn:
-            # The wait begins once `send` is over, when a Receiver has at most its own timeout left to run.
-            self._post(Receive(), self._sync_timeout + _GRACE_SECONDS)
-            self._updating = True
-            try:
-                yield
-            except Exception:
-                # The trainer's error is the one to show, unless a worker's death explains it.
-                self._settle()
-                raise
-            else:
-                self._collect()
-            finally:
-                self._updating = False
-
-    def _detach(self) -> None:
-        with self._turn:
-            self._address = None
-            if self._workers.failure is None:
-                self._post(Detach(), self._timeout)
-                self._collect()
-
-    def _post(self, request: Request, patience: float) -> None:
-        self._settle()
-        self._workers.send(request, patience)
-        self._owing, self._patience = set(range(self._ranks)), patience
-
-    def _settle(self) -> None:
-        """Wait for the answers to the last request, which an interrupted call leaves outstanding."""
-        while self._owing:
-            try:
-                rank, message = self._workers.next(self._owing, self._patience)
-            except ChangeoverError as error:
-                raise self._stopped(error) from None
-            if isinstance(message, Answer):
-                self._answers[rank] = message
-                self._owing.remove(rank)
-                self._phases.extend((rank, phase) for phase in message.phases)
-        try:
-            self._workers.check()
-        except ChangeoverError as error:
-            raise self._stopped(error) from None
-
-    def _stopped(self, error: ChangeoverError) -> ChangeoverError:
-        had_loaded = len(self._answers) == self._ranks
-        return ChangeoverError(f"{error} To go on, start a new LocalEngine.") if had_loaded else error
-
-    def _collect(self) -> Answer:
-        self._settle()
-        errors = {rank: answer.error for rank, answer in sorted(self._answers.items()) if answer.error}
-        for rank, error in errors.items():
-            raise ChangeoverError(error if len(errors) == self._ranks else f"Engine rank {rank}: {error}")
-        return self._answers[0]
 
 
 def _temperature(value: object) -> float:

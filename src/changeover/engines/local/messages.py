@@ -1,13 +1,11 @@
 """What a LocalEngine and its workers say to each other.
 
-Every request goes to every worker, and each answers with any number of `Progress`, then one `Answer`.
+Every request goes to every worker, and each answers with any number of `Progress`, then one `Result`.
 """
-
-from typing import Literal
 
 import msgspec
 
-from changeover.engines.base.state import State
+from changeover.engines.base.messages import Answer, Command
 from changeover.sync.report import Phase
 
 LOAD_SECONDS = 1800.0
@@ -46,47 +44,28 @@ class Generate(msgspec.Struct, tag=True, kw_only=True):
     seed: int
 
 
-class Attach(msgspec.Struct, tag=True):
-    address: str
-    replica: str
-    timeout: float
-    token: str | None
+class Control(msgspec.Struct, tag=True):
+    command: Command
 
 
-class Receive(msgspec.Struct, tag=True):
-    pass
+class Release(msgspec.Struct, tag=True):
+    """`LocalEngine.sleep`."""
 
 
-class Share(msgspec.Struct, tag=True):
-    ranks_on: dict[str, int]
-
-
-Stage = Literal["sleep", "wake_weights", "restore", "wake_cache"]
-
-
-class Move(msgspec.Struct, tag=True):
-    stage: Stage
-
-
-class Detach(msgspec.Struct, tag=True):
-    pass
+class Resume(msgspec.Struct, tag=True):
+    tags: list[str]
 
 
 class Progress(msgspec.Struct, tag=True):
     pass
 
 
-class Answer(msgspec.Struct, tag=True, kw_only=True):
-    version: int
-    state: State
-    refusal: str | None
-    """Why this rank can't generate now."""
-    gpu: str | None
+class Result(msgspec.Struct, tag=True):
+    answer: Answer
+    """If it has an error, the worker is still able to serve other requests."""
     phases: list[Phase]
-    error: str | None = None
-    """Why the request failed. The worker is still able to serve others."""
-    completions: list[Completion] = []
+    completions: list[Completion]
     """From rank 0 only."""
 
 
-Request = Load | Generate | Attach | Receive | Share | Move | Detach
+Request = Load | Generate | Control | Release | Resume

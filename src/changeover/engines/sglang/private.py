@@ -17,7 +17,6 @@ import zmq
 from torch import nn
 
 from changeover.engines.base import releases
-from changeover.engines.base.messages import unchecked
 from changeover.errors import ChangeoverError, some
 from changeover.layout.fp8 import BLOCK, FP8, SUFFIX
 from changeover.layout.records import dtype_name
@@ -92,8 +91,6 @@ def exists(name: str) -> bool:
 
 def misfit() -> str | None:
     """Why the plugin must leave this installation alone, if it must."""
-    if reason := unchecked("SGLang", sglang.__version__, CHECKED):
-        return reason
     if gone := [name for name in _NEEDED if not exists(name)]:
         return f"SGLang {sglang.__version__} has no {some(gone)}. Install SGLang {CHECKED[-1]}."
     return None

@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from changeover.engines.base import releases
-from changeover.engines.base.messages import unchecked
 from changeover.errors import ChangeoverError
 
 T = TypeVar("T")
@@ -67,8 +66,6 @@ _WORKER_METHOD, _COMPANION = "changeover_on_worker", "_changeover"
 def unfit() -> str | None:
     """Why the vLLM in this process is left alone, if it is."""
     version = resolve_name("vllm:__version__")
-    if reason := unchecked("vLLM", version, CHECKED):
-        return reason
     for owner, names in HOOKS.items():
         for name in names.split():
             try:

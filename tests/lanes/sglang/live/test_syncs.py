@@ -77,8 +77,8 @@ def test_a_stale_prefix_is_reused_only_if_asked(live, keep_cache):
 
 def test_admission_reopens_if_the_trainer_never_sends(live, tmp_path):
     engine = adapt(live.url)
-    engine._attach(str(tmp_path), "gone", 1)
-    with fails("no Sender appeared"), engine._receiving():
+    engine.attach(str(tmp_path), "gone", 1)
+    with fails("no Sender appeared"), engine.receiving():
         pass
     assert outputs(live.server) == live.fresh[0]
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from changeover import ChangeoverError, Sender, connect
 from changeover.engines.base.client import EngineClient
-from changeover.engines.base.messages import LinkConfig, decode_command, unchecked
+from changeover.engines.base.messages import LinkConfig, decode_command
 from changeover.engines.base.replicas import Replicas
 from changeover.engines.dispatch import adapt
 from tests.support.toy import Toy
@@ -22,43 +22,45 @@ def test_replicas_keep_what_no_sync_rewrites_through_sleep(tmp_path):
     toys = [Toy(), Toy()]
     engine = Replicas([EngineClient(toy, LinkConfig(frozen=("tower.*",))) for toy in toys])
     weights = {"text.weight": torch.zeros(3, 4)}
-    with Sender(weights, tmp_path, receivers=engine._attach(str(tmp_path), "e", 20), timeout=20) as sender:
+    with Sender(weights, tmp_path, receivers=engine.attach(str(tmp_path), "e", 20), timeout=20) as sender:
         for version in (1, 2, 3):
             weights["text.weight"].normal_()
-            engine._sleep()
-            engine._wake_weights()
-            engine._sleep()  # a roll-back must not take the ruins for the static state
-            engine._wake_weights()
-            engine._restore()
+            engine.sleep()
+            engine.wake_weights()
+            engine.sleep()  # a roll-back must not take the ruins for the static state
+            engine.wake_weights()
+            engine.restore()
             assert "Sync first" in toys[0].own.guard.refusal
-            with engine._receiving():
+            with engine.receiving():
                 sender.send()
-            engine._wake_cache()
+            engine.wake_cache()
             for toy in toys:
                 assert (toy.own.guard.state, toy.own.guard.version) == ("serving", version)
                 assert torch.equal(toy.module.text.weight, weights["text.weight"])
                 assert torch.equal(toy.module.tower.weight, toy.tower)
                 assert toy.module.rotary.tolist() == [0, 1, 2, 3, 4]
                 assert toy.module.scales[0].tolist() == [7, 7]
-    engine._detach()
+    engine.detach()
 
 
 def test_a_later_link_cannot_freeze_what_sleep_has_dropped(tmp_path):
     toy = Toy()
     first = EngineClient(toy, LinkConfig())
-    first._attach(str(tmp_path), "e", 20)
-    first._sleep()
-    first._detach()
+    first.attach(str(tmp_path), "e", 20)
+    first.sleep()
+    first.detach()
     with pytest.raises(ChangeoverError, match=r"tower\.weight can't be frozen"):
-        EngineClient(toy, LinkConfig(frozen=("tower.*",)))._attach(str(tmp_path), "e", 20)
+        EngineClient(toy, LinkConfig(frozen=("tower.*",))).attach(str(tmp_path), "e", 20)
 
 
 def test_a_tied_tensor_with_one_frozen_name_is_kept(tmp_path):
     toy = Toy()
     toy.module.head = nn.Linear(2, 2, bias=False)
     toy.module.head.weight = toy.module.tower.weight
-    engine = EngineClient(toy, LinkConfig(frozen=("tower.*",)))
-    with connect({"text.weight": torch.ones(3, 4)}, engine, offload=[]) as link, link.rollout():
+    with (
+        connect({"text.weight": torch.ones(3, 4)}, toy, offload=[], frozen="tower.*") as link,
+        link.rollout(),
+    ):
         assert torch.equal(toy.module.head.weight, toy.tower)
 
 
@@ -71,28 +73,28 @@ def test_a_later_link_cannot_freeze_what_a_failed_sync_wrote(tmp_path):
     toy, weights = Toy(), {"text.weight": torch.ones(3, 4), "tower.weight": torch.ones(2, 2)}
     toy.updating = failing
     with (
-        connect(weights, EngineClient(toy, LinkConfig())) as link,
+        connect(weights, toy) as link,
         pytest.raises(ChangeoverError, match="repack"),
     ):
         link.sync()
     with pytest.raises(ChangeoverError, match=r"tower\.weight can't be frozen"):
-        connect(weights, EngineClient(toy, LinkConfig(frozen=("tower.*",))))
+        connect(weights, toy, frozen="tower.*")
 
 
 def test_a_refused_sync_leaves_the_engine_serving(tmp_path):
     toy = Toy()
     engine = EngineClient(toy, LinkConfig())
-    engine._attach(str(tmp_path), "e", 20)
+    engine.attach(str(tmp_path), "e", 20)
     sender = Sender({"text.weight": torch.zeros(3, 4)}, tmp_path, timeout=20)
-    with sender, pytest.raises(ChangeoverError, match=r"tower\.weight"), engine._receiving():
+    with sender, pytest.raises(ChangeoverError, match=r"tower\.weight"), engine.receiving():
         sender.send()
     assert (toy.own.guard.state, toy.own.guard.version) == ("serving", 0)
-    engine._detach()
+    engine.detach()
 
 
 def test_an_engine_that_cannot_see_the_directory_says_so(tmp_path):
     with pytest.raises(ChangeoverError, match="one host"):
-        EngineClient(Toy(), LinkConfig())._attach(str(tmp_path / "elsewhere"), "e", 20)
+        EngineClient(Toy(), LinkConfig()).attach(str(tmp_path / "elsewhere"), "e", 20)
 
 
 @pytest.mark.parametrize(
@@ -102,13 +104,6 @@ def test_an_engine_that_cannot_see_the_directory_says_so(tmp_path):
 def test_bad_commands_are_refused(text):
     with pytest.raises(ChangeoverError, match="command"):
         decode_command(text)
-
-
-def test_an_unchecked_release_is_named(monkeypatch):
-    assert unchecked("SGLang", "1.2+cpu", ["1.2"]) is None
-    assert "1.2, and this is 1.3" in unchecked("SGLang", "1.3", ["1.2"])
-    monkeypatch.setenv("CHANGEOVER_UNCHECKED_ENGINE", "1")
-    assert unchecked("SGLang", "1.3", ["1.2"]) is None
 
 
 @pytest.mark.parametrize(
@@ -156,7 +151,7 @@ def test_servers_that_cannot_be_driven(tmp_path, monkeypatch):
             adapt(url)
         monkeypatch.setenv("CHANGEOVER_API_KEY", "key")
         with pytest.raises(ChangeoverError, match="hasn't loaded changeover's plugin"):
-            adapt(url)._attach(str(tmp_path), "e", 5)
+            adapt(url).attach(str(tmp_path), "e", 5)
     with socket.socket() as unheard, pytest.raises(ChangeoverError, match="can't be reached"):
         unheard.bind(("127.0.0.1", 0))
         adapt(f"http://127.0.0.1:{unheard.getsockname()[1]}")

@@ -1,0 +1,79 @@
+"""Where commands enter an engine: each gets the engine to rest if it must, and then goes to every rank."""
+
+import logging
+from collections.abc import Callable, Generator
+
+import msgspec
+
+from changeover.engines.base.admission import Admission, Operation, Scheduler
+from changeover.engines.base.messages import GRACE_SECONDS, Answer, Command
+from changeover.engines.base.state import KV_CACHE
+from changeover.errors import ChangeoverError, describe
+
+log = logging.getLogger("changeover")
+Ask = Callable[[Command], list[Answer]]
+Reply = Callable[[list[Answer]], None]
+
+
+class Gate:
+    def __init__(self, scheduler: Scheduler, *, paused: bool = False) -> None:
+        self.admission, self._scheduler = Admission(scheduler, paused=paused), scheduler
+        self._stale = False
+        """Whether the caches hold what must never be served."""
+
+    def submit(self, command: Command, ask: Ask, reply: Reply) -> None:
+        """`ask` gives a command to each `Rank`. `reply` is called once: now, or from a later poll."""
+        self.admission.submit(self._operation(command, ask, reply))
+
+    def observe(self, answers: list[Answer]) -> list[Answer]:
+        """Take note of the ranks' states. The engine's own calls for memory and weights end with this too."""
+        admission = self.admission
+        admission.refusal = next((answer.refusal for answer in answers if answer.refusal), None)
+        admission.broken = any(answer.state == "broken" for answer in answers)
+        self._stale |= any(KV_CACHE in answer.released for answer in answers)
+        if self._stale and admission.refusal is None:
+            try:
+                self._scheduler.clear_caches()
+                self._stale = False
+            except Exception as error:
+                admission.refusal = f"Stale caches couldn't be cleared ({describe(error)}). Sync again."
+                answers = [msgspec.structs.replace(one, error=admission.refusal) for one in answers]
+        admission.settle()
+        return answers
+
+    def _operation(self, command: Command, ask: Ask, reply: Reply) -> Operation:
+        try:
+            answers = yield from self._carry_out(command, ask)
+        except Exception as error:
+            if not isinstance(error, ChangeoverError):
+                log.exception("%s failed", command.verb)
+            answers = [Answer(error=describe(error))]
+        reply(answers)
+
+    def _carry_out(self, command: Command, ask: Ask) -> Generator[None, None, list[Answer]]:
+        admission, verb, config = self.admission, command.verb, command.config
+        prepared = admission.reserved
+        if verb in ("pause", "receive", "resume", "sleep", "detach"):
+            admission.reserve(None)
+        if verb in ("pause", "receive", "sleep"):
+            # A link that would be refused mustn't cost anyone their requests.
+            if self._scheduler.running() and _failed(answers := ask(Command("check", config))):
+                return answers
+            keep_kv = config.keep_cache and verb != "sleep"
+            yield from admission.rest(config.in_flight, config.timeout, keep_kv=keep_kv)
+        if verb == "receive" and not prepared and _failed(answers := ask(Command("pause", config))):
+            return answers
+        answers = ask(command)
+        if verb == "pause" and not _failed(answers):
+            # The trainer's other engines may take a whole timeout to drain.
+            admission.reserve(2 * (config.timeout + GRACE_SECONDS))
+        if verb == "receive":
+            self._stale |= any(answer.state == "broken" for answer in answers)
+            if not _failed(answers):
+                self._stale |= not config.keep_cache
+                self._scheduler.publish(answers[0].version)
+        return self.observe(answers)
+
+
+def _failed(answers: list[Answer]) -> bool:
+    return any(answer.error is not None for answer in answers)
