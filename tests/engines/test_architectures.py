@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.distributed import DistributedConfig
 
 import changeover
 from tests.support.processes import Side, run
+from tests.support.releases import tensor_parallel
 from tests.support.weights import VERSIONS, Tensors, assert_same, overwrite, poison, step
 
 SMALL = {
@@ -91,9 +91,13 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
+def elements(model):
+    return sum(getattr(weight, "_local_tensor", weight).numel() for weight in model.parameters())
+
+
 def engine(folder):
     planned = bool(AutoConfig.from_pretrained(folder).base_model_tp_plan)
-    parallel = {"distributed_config": DistributedConfig(tp_size=2)} if planned else {}
+    parallel = tensor_parallel(2) if planned else {}
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **parallel), planned
 
 
@@ -114,7 +118,7 @@ def test_from_fsdp2_into_a_second_instance(name, tmp_path, address):
 
     def serve(rank):
         model, planned = engine(tmp_path / "0")
-        assert planned == any(hasattr(parameter, "placements") for parameter in model.parameters())
+        assert planned == (elements(model) < elements(build(name, 0)))
         with changeover.Receiver(model, address) as receiver:
             for version in VERSIONS:
                 poison(model.state_dict())

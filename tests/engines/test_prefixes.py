@@ -23,7 +23,10 @@ def llava():
 def test_a_model_from_published_files(engine, tmp_path, address):
     llava().save_pretrained(tmp_path)
     file, tower = tmp_path / "model.safetensors", ("vision_tower.", "vision_tower.vision_model.")
-    published = {name.replace(*tower): tensor.clone() for name, tensor in load_file(file).items()}
+    saved = {
+        name.replace(*reversed(tower)): tensor for name, tensor in load_file(file).items()
+    }  # 5.5 keeps it
+    published = {name.replace(*tower): tensor.clone() for name, tensor in saved.items()}
     save_file(published, file)
     trainer = transformers.LlavaForConditionalGeneration.from_pretrained(tmp_path)
     if engine == "the files' names":

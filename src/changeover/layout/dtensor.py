@@ -26,7 +26,7 @@ def _chunk(runs: _Runs, parts: int, index: int) -> _Runs:
     return taken
 
 
-def _shard(length: int, cuts: list[tuple[int, int, int]]) -> _Runs:
+def shard_runs(length: int, cuts: list[tuple[int, int, int]]) -> _Runs:
     """Apply the (ranks, this rank, split factor) of each mesh dimension that shards one dimension."""
     runs, deferred = [(0, length)], []
     for position, (ranks, rank, factor) in enumerate(cuts):
@@ -58,7 +58,7 @@ def local_boxes(name: str, tensor: "DTensor") -> list[tuple[Box, tuple[int, ...]
             )
         cuts[dim].append((mesh.size(axis), coordinate[axis], int(getattr(placement, "split_factor", 1))))
 
-    shards = [_shard(length, along) for length, along in zip(tensor.shape, cuts, strict=True)]
+    shards = [shard_runs(length, along) for length, along in zip(tensor.shape, cuts, strict=True)]
     expected, actual = [sum(count for _, count in runs) for runs in shards], tensor._local_tensor.shape
     if expected != list(actual) and not (0 in expected and 0 in actual):
         raise ChangeoverError(

@@ -2,7 +2,7 @@
 
 Private names used: `core_model_loading.revert_weight_conversion` and `PrefixChange`,
 `conversion_mapping.get_model_conversion_mapping`, and `_weight_conversions`. Checked against
-transformers 5.17.
+transformers 5.5 to 5.27.
 """
 
 import sys
@@ -29,16 +29,18 @@ def conversions(module: object) -> Iterator[Convert]:
     model = unwrap(module)
     if not isinstance(model, package.PreTrainedModel):
         return
+    from transformers import core_model_loading
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+
+    prefix_change = getattr(core_model_loading, "PrefixChange", ())  # a release without it drops no prefix
 
     def reverting(recorded: Any) -> Convert:
         bare = _without_wrappers(model)
         bare._weight_conversions = recorded
-        return partial(revert_weight_conversion, bare)
+        return partial(core_model_loading.revert_weight_conversion, bare)
 
     def prefixed(recorded: Any) -> bool:
-        return any(isinstance(one, PrefixChange) for one in recorded)
+        return any(isinstance(one, prefix_change) for one in recorded)
 
     loaded_with = getattr(model, "_weight_conversions", None)
     if not loaded_with:

@@ -21,6 +21,7 @@ from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_n
 from changeover.layout.sandbox import Engine, Loader, same_bytes
 from changeover.layout.trace import Extents
 from changeover.layout.transformers import conversions
+from changeover.layout.transformers_tp import place_shards
 from changeover.layout.watch import Watch
 from changeover.plan.coverage import prove_blocks, prove_written
 from changeover.plan.manifest import Manifest
@@ -72,7 +73,8 @@ class Destination:
         inventory = Inventory(module, frozen, attributes=load is not None)
         residence.require_awake(inventory, inventory.addresses)
         if load is None:
-            self._recipe = Recipe(_closest_layout(module, inventory, manifest, tick))
+            placed = place_shards(module, inventory, frozen)
+            self._recipe = Recipe(_closest_layout(module, placed, manifest, tick))
             self._device = torch.device("cpu")
             narrow = _cast_to_fp8(self._recipe, manifest.tensors) if quantize else set()
         else:

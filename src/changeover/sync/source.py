@@ -21,6 +21,7 @@ from changeover.layout.inventory import Inventory, is_dtensor, matches, reshard
 from changeover.layout.peft import peel
 from changeover.layout.records import Layout, Piece
 from changeover.layout.transformers import conversions
+from changeover.layout.transformers_tp import place_shards
 from changeover.layout.watch import Watch
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor] | str | os.PathLike[str]
@@ -62,7 +63,7 @@ class Source:
         if isinstance(holder, Exported):
             holder.learn(ignore, tick)
         self._peeled = peeled = peel(holder)
-        self.inventory = inventory = Inventory(holder, ignore)
+        self.inventory = inventory = place_shards(holder, Inventory(holder, ignore), ignore)
         self.devices = [buffer.device for buffer in inventory.buffers]
         """Each buffer's: the model's own, and then those of a Workspace."""
         self.tables = self._add_buffers()
@@ -103,7 +104,8 @@ class Source:
         hashes, buffers = {}, self.buffers.difference(asleep)
         for entry in self.inventory.entries:
             tensor = entry.container[entry.key]
-            if len(entry.shape) > 1 and entry.local.view.buffer in buffers and not is_dtensor(tensor):
+            replicated = entry.shape == entry.local.size and not is_dtensor(tensor)
+            if len(entry.shape) > 1 and entry.local.view.buffer in buffers and replicated:
                 corner = tensor.detach()[tuple(slice(None, None, -(-n // 4)) for n in entry.shape)]
                 hashes[entry.name] = zlib.crc32(repr(corner.tolist()).encode())
         return hashes

@@ -52,6 +52,8 @@ class Caches:
         self._config = model.config.get_text_config(decoder=True)
         self._token_bytes: int | None = None
         self._layers: list[int] = []
+        self._name = "past_key_values"
+        """What `generate` calls a cache, in its arguments and its output. Newer releases say "cache"."""
 
     def capacity(self, memory: torch.Tensor | None, longest: int) -> int | None:
         """How many tokens fit on every rank, or None if there is no limit. One sequence has `longest`."""
@@ -74,7 +76,7 @@ class Caches:
         cache, slab = DynamicCache(config=self._config), _Slab(memory)
         for index in self._layers:
             cache.layers[index] = _Layer(slab, length)
-        return {"past_key_values": cache}
+        return {self._name: cache}
 
     def _measure(self) -> int:
         """The bytes for each token, from generating one. 0 if the model has a cache of its own kind."""
@@ -83,7 +85,8 @@ class Caches:
             output = self._model.generate(
                 input_ids=ids, attention_mask=ids + 1, max_new_tokens=1, return_dict_in_generate=True
             )
-            cache = output.past_key_values
+            self._name = "cache" if hasattr(output, "cache") else self._name
+            cache = getattr(output, self._name)
             layers: Any = cache.layers if type(cache) is DynamicCache else []
             self._layers = [
                 index

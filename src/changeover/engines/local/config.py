@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+import transformers
 
 from changeover.arguments import whole_number
 from changeover.errors import ChangeoverError, describe
@@ -28,7 +28,7 @@ def read_config(model: str, trust_remote_code: bool) -> Any:
     elif model.startswith(("/", ".", "~")) or model.lower().endswith(".json"):
         raise ChangeoverError(f"The file or folder {model} does not exist. Check the path.")
     try:
-        return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise unloadable(model, error) from error
 
@@ -41,7 +41,8 @@ def context_length(config: Any) -> int | None:
 def unloadable(model: str, error: Exception) -> ChangeoverError:
     return ChangeoverError(
         f"Can't load the model {model!r}. It must be a causal language model, in a folder or on the "
-        f"Hugging Face Hub. transformers says: {' '.join(describe(error).split()):.500}"
+        f"Hugging Face Hub. transformers {transformers.__version__} says: "
+        f"{' '.join(describe(error).split()):.500}"
     )
 
 

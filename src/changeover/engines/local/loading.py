@@ -3,19 +3,20 @@
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.distributed import DistributedConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, __version__
 
 from changeover.engines.local.config import read_config, unloadable
 from changeover.engines.local.group import backend_for
 from changeover.engines.local.messages import Load
 from changeover.errors import ChangeoverError, describe, some
 from changeover.layout.checkpoint import Checkpoint
+from changeover.layout.transformers_tp import sharded_loading
 
 
 def load_config(model: str, trust_remote_code: bool) -> Any:
@@ -56,7 +57,7 @@ def load_weights(model: str, trust_remote_code: bool, **options: Any) -> Any:
 
 def load_shard(request: Load, devices: Sequence[torch.device], rank: int) -> Any:
     config = load_config(request.model, request.trust_remote_code)
-    options: dict[str, Any] = {"device_map": devices[rank]}
+    placement: AbstractContextManager[dict[str, Any]] = nullcontext({"device_map": devices[rank]})
     if len(devices) > 1:
         can_gather = devices[rank].type == "cpu" or backend_for(devices) != "gloo"
         plan = tensor_parallel_plan(config, len(devices), can_gather, request.trust_remote_code)
@@ -64,11 +65,9 @@ def load_shard(request: Load, devices: Sequence[torch.device], rank: int) -> Any
         warnings.filterwarnings("ignore", message="Layer pattern .* does not match")
         # transformers takes this variable for the index of the rank's device.
         os.environ["LOCAL_RANK"] = str(devices[rank].index or 0)
-        options = {
-            "distributed_config": DistributedConfig(tp_size=len(devices), tp_plan=plan),
-            "device_mesh": init_device_mesh(devices[rank].type, (len(devices),)),
-        }
-    model = load_weights(request.model, request.trust_remote_code, dtype=request.dtype, **options)
+        placement = sharded_loading(plan, init_device_mesh(devices[rank].type, (len(devices),)))
+    with placement as options:
+        model = load_weights(request.model, request.trust_remote_code, dtype=request.dtype, **options)
     return model.eval().requires_grad_(False)
 
 
@@ -77,20 +76,27 @@ def tensor_parallel_plan(config: Any, size: int, can_gather: bool, trust_remote_
 
     DTensor's all-gather is not available for CUDA tensors over gloo, and transformers won't gather a
     vocabulary that `size` doesn't divide. In those cases the layers that would gather their output are kept
-    whole, with the embedding that may be tied to one of them.
+    whole, with the embedding that may be tied to one of them. So is a head whose tied embedding the plan
+    leaves whole: it would gather a copy of the logits from every rank.
     """
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     plan: dict[str, str] = dict(skeleton.tp_plan or {})
     text = config.get_text_config(decoder=True)
     if not text.base_model_tp_plan:
-        raise ChangeoverError(f"transformers has no tensor-parallel plan for {config.model_type}. Use tp=1.")
+        raise ChangeoverError(
+            f"transformers {__version__} has no tensor-parallel plan for {config.model_type}. Use tp=1."
+        )
     if any("attn" in name and style == "colwise" for name, style in plan.items()):
         for field in ("num_attention_heads", "num_key_value_heads"):
             heads = getattr(text, field, None)
             if isinstance(heads, int) and heads % size:
                 raise ChangeoverError(f"tp={size} does not divide {field}={heads}. Choose a tp that does.")
-    if can_gather and text.vocab_size % size == 0:
+    tied = skeleton.get_output_embeddings().weight is skeleton.get_input_embeddings().weight
+    if can_gather and text.vocab_size % size == 0 and (not tied or "embedding_rowwise" in plan.values()):
         return plan
     whole = ("colwise_gather_output", "colwise_rep", "embedding_rowwise")
-    return {name: style for name, style in plan.items() if style not in whole}
+    # Leaving a rule out isn't enough where transformers merges this plan with the model's own.
+    return {
+        name: "replicated_with_grad_allreduce" if style in whole else style for name, style in plan.items()
+    }
