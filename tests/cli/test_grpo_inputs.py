@@ -91,8 +91,11 @@ def test_verl_parquet(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ChangeoverError, match="not a whole parquet file"):
         read_examples(path)
+    monkeypatch.setattr(pyarrow, "__version__", "9.0.0")
+    with pytest.raises(ChangeoverError, match=r"needs pyarrow 14\.0\.1 or later, and 9\.0\.0 is installed"):
+        read_examples(path)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(ChangeoverError, match="pip install pyarrow"):
+    with pytest.raises(ChangeoverError, match=r"needs pyarrow 14\.0\.1 or later .*`parquet` extra"):
         read_examples(path)
 
 

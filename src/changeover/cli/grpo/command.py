@@ -5,7 +5,6 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +17,7 @@ from changeover.cli.grpo.job import Job, Spans, Status, Step
 from changeover.cli.grpo.rewards import require_numbers, split_name
 from changeover.cli.grpo.trace import Trace
 from changeover.cli.layouts import parse_layout
+from changeover.cli.libraries import require
 from changeover.cli.ranks import Ranks
 from changeover.errors import ChangeoverError
 
@@ -148,8 +148,7 @@ def _launched(
         ) as ranks:
             yield ranks.events(Status | Step | Spans)
         return
-    if find_spec("ray") is None:
-        raise ChangeoverError("--ray needs Ray. Install changeover with its `ray` extra, on every node.")
+    require("ray", "2.55", "--ray", "Install changeover with its `ray` extra, on every node.")
     from changeover.cli.grpo.on_ray import launched
 
     with launched(ray, job, size, device) as events:

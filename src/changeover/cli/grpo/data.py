@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from changeover.cli.grpo.job import Example, Message
+from changeover.cli.libraries import require
 from changeover.errors import ChangeoverError, describe, some
 
 MAX_LINE_CHARACTERS = 1 << 24
@@ -77,14 +78,11 @@ def _json_rows(file: io.BufferedReader, path: Path) -> Iterator[tuple[str, Any]]
 
 
 def _parquet_rows(file: io.BufferedReader, path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise ChangeoverError(
-            f"Reading {path} needs pyarrow. Run `pip install pyarrow` (changeover's `parquet` extra), "
-            "or convert the file to JSON Lines."
-        ) from None
+    remedy = "Install changeover with its `parquet` extra, or convert the file to JSON Lines."
+    require("pyarrow", "14.0.1", f"Reading {path}", remedy)  # older ones can be made to run code by a file
+    import pyarrow
+    import pyarrow.parquet
+
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
