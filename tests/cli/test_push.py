@@ -92,7 +92,7 @@ def test_what_is_declared_may_be_missing_or_spare(toys, tmp_path, monkeypatch):
 
 def test_a_sleeping_engine_is_left_asleep(toys, tmp_path, monkeypatch):
     save(tmp_path / "new", 2)
-    toys[0].own.sleep(toys[0].release)
+    toys[0].own.release()
     assert "asleep" in push(monkeypatch, "new --to http://127.0.0.1:1")
     assert toys[0].own.guard.state == "asleep"
 

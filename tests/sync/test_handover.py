@@ -14,8 +14,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import changeover
-from changeover.engines.base.client import EngineClient
-from changeover.engines.base.messages import LinkConfig
 from changeover.memory import tag
 from tests.engines.tiny_checkpoints import (
     PROMPTS,
@@ -157,7 +155,7 @@ def test_a_failed_connect_leaves_another_link_alone(engine):
     model = random_model("dense", 6)
     with changeover.connect(model, engine, timeout=10) as link:
         with fails("already has a link"):
-            changeover.connect(model, [engine, EngineClient(Toy(), LinkConfig())])
+            changeover.connect(model, [engine, Toy()])
         with link.rollout():
             assert serves(engine, model)
 
@@ -219,7 +217,7 @@ def test_leaving_drains_a_request_from_another_thread(engine):
         with link.rollout():
             thread = threading.Thread(target=lambda: done.extend(engine.generate(PROMPTS * 200)))
             thread.start()
-            while not engine._owing and thread.is_alive():
+            while not engine._channel._owing and thread.is_alive():
                 time.sleep(0.001)
         thread.join(60)
     assert len(done) == 400 and gap(model, done[::100]).max() < 1e-4
@@ -324,10 +322,12 @@ def test_the_trainer_and_the_kv_cache_are_never_resident_together(tmp_path):
 
         engine = changeover.LocalEngine(tmp_path, device="cpu", kv_cache_bytes=int(60 * unit))
         link = changeover.connect(model, engine, offload=[])
-        for name in ("_sleep", "_wake_weights", "_restore", "_wake_cache"):
-            real = getattr(engine, name)
+        for name in ("sleep", "wake_weights", "restore", "wake_cache"):
+            real = getattr(link._engine, name)
             setattr(
-                engine, name, lambda real=real: (samples.append(memfds()), real(), samples.append(memfds()))
+                link._engine,
+                name,
+                lambda real=real: (samples.append(memfds()), real(), samples.append(memfds())),
             )
         for _ in range(3):
             with link.rollout():

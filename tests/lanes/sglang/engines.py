@@ -8,9 +8,11 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 
 import httpx
+from packaging.version import Version
 
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.support.ports import free_port
@@ -19,6 +21,9 @@ from tests.support.processes import context, preload
 IN_CPU_LANE = "SGLANG_USE_CPU_ENGINE" in os.environ  # and not on a GPU, nor in another lane's environment
 if IN_CPU_LANE:
     preload("tests.lanes.sglang.serve")
+RELEASE = Version(metadata.version("sglang") if IN_CPU_LANE else "0.5.23")
+# From 1.0 on, a server has no routes for weights unless it has this key.
+ADMIN = {"admin_api_key": os.environ.setdefault("CHANGEOVER_API_KEY", "admin")} if RELEASE.major else {}
 
 OPTIONS = {
     "device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 8192,
@@ -100,8 +105,9 @@ class Server:
     def __init__(self, folder, environment=None, **options):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        options = OPTIONS | options
-        self._headers = {"Authorization": f"Bearer {options['api_key']}"} if "api_key" in options else {}
+        options = OPTIONS | ADMIN | options
+        key = options.get("api_key", options.get("admin_api_key"))
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         arguments = ["--model-path", folder, "--port", str(port)]
         for name, value in options.items():
             flag = "--" + name.replace("_", "-")

@@ -34,6 +34,7 @@ class Hook:
     hooks: "Hooks"
     spellings: tuple[str, ...]
     since: str | None
+    until: str | None
     feature: str | None
 
     def spelling_in(self, release: Release) -> str | None:
@@ -55,6 +56,15 @@ class Hook:
         """The attribute of an instance of the class that it belongs to."""
         return getattr(instance, self._spelling.path[-1])
 
+    def set(self, instance: object, value: object) -> None:
+        setattr(instance, self._spelling.path[-1], value)
+
+    def is_due_in(self, release: Release) -> bool:
+        number = release.version
+        return not (self.since and number < Version(self.since)) and not (
+            self.until and number.release >= Version(self.until).release
+        )
+
     @cached_property
     def _found(self) -> Spelling | None:
         text = self.spelling_in(self.hooks.installed)
@@ -74,13 +84,15 @@ class Hooks:
         self._all: list[Hook] = []
         self.misfit = cache(self._misfit)
 
-    def need(self, *spellings: str, since: str | None = None, feature: str | None = None) -> Hook:
+    def need(
+        self, *spellings: str, since: str | None = None, until: str | None = None, feature: str | None = None
+    ) -> Hook:
         """Any one of the spellings will do, and the first that a release has is used.
 
-        Releases before `since` may lack it, and the code that uses it asks first. Later ones may not, or a
-        rename would silently skip a step. If it serves only a `feature`, its absence refuses only that.
+        Releases before `since`, or from `until` on, may lack it, and the code that uses it asks first. Others
+        may not, or a rename would silently skip a step. If it serves a `feature`, only that needs it.
         """
-        self._all.append(Hook(self, spellings, since, feature))
+        self._all.append(Hook(self, spellings, since, until, feature))
         return self._all[-1]
 
     def members(
@@ -122,11 +134,11 @@ class Hooks:
         names = some([hook.spellings[0].replace(":", ".") for hook in hooks], most=20)
         return (
             f"{self.title} {release.version} has no {names}, which changeover needs"
-            f"{f' for {feature}' if feature else ''}. {self._remedy}"
+            f"{f' for {feature}' if feature else ''}. {self.remedy}"
         )
 
     @property
-    def _remedy(self) -> str:
+    def remedy(self) -> str:
         return (
             f"Install a release of {self.title} from {self.oldest} to {self.newest}, or a newer changeover."
         )
@@ -144,9 +156,7 @@ class Hooks:
         missing = [
             hook
             for hook in self._all
-            if hook.feature == feature
-            and (hook.since is None or release.version >= Version(hook.since))
-            and hook.spelling_in(release) is None
+            if hook.feature == feature and hook.is_due_in(release) and hook.spelling_in(release) is None
         ]
         return self.lacks(release, missing, feature) if missing else None
 

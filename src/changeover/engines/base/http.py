@@ -82,7 +82,8 @@ class Server:
         if response.status_code in (401, 403):
             raise KeyRefused(
                 f"The server at {self.url} refused {path} with status {response.status_code}. Put its API "
-                f"key, or its admin key if it has one, in {API_KEY}."
+                f"key, or its admin key if it has one, in {API_KEY}. From 1.0 on, SGLang takes weights only "
+                "if it was started with --admin-api-key."
             )
         try:
             return Reply(response.status_code, json.loads(content))

@@ -1,120 +1,142 @@
-"""One scheduler as the Host of a Rank: its memory by tag, and what must follow a sync."""
+"""One scheduler's weights and memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.messages import LinkConfig
-from changeover.engines.sglang.private import CACHE_TAGS, GRAPHS, WEIGHTS, Seat
+from changeover.engines.base.state import KV_CACHE, WEIGHTS
+from changeover.engines.base.static import StaticState
+from changeover.engines.sglang import releases
+from changeover.engines.sglang.releases import HOOKS, message
+from changeover.engines.sglang.scheduler import Ranks
 from changeover.engines.sglang.weights import Weights
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError
 from changeover.memory.devices import identify
 
-
-class Ranks:
-    """The schedulers of one tensor-parallel group. They run in step, so each decision must be unanimous."""
-
-    def __init__(self, seat: Seat) -> None:
-        self._group, self._size = seat.group, seat.size
-
-    def any(self, *flags: bool) -> list[bool]:
-        votes = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        if self._size > 1:
-            dist.all_reduce(votes, group=self._group)
-        return [bool(vote) for vote in votes.tolist()]
-
-    def gather(self, text: str) -> list[str]:
-        if self._size == 1:
-            return [text]
-        data = text.encode()
-        longest = torch.tensor([len(data) + 1], device="cpu")
-        dist.all_reduce(longest, dist.ReduceOp.MAX, group=self._group)
-        mine = torch.frombuffer(bytearray(data.ljust(int(longest))), dtype=torch.uint8)
-        everyone = [torch.empty_like(mine) for _ in range(self._size)]
-        dist.all_gather(everyone, mine, group=self._group)
-        return [one.numpy().tobytes().decode().rstrip() for one in everyone]
-
-    def together(self, step: Callable[[], object]) -> None:
-        """If it fails on one rank, raise on all: what follows has a barrier in it."""
-        failure = ""
-        try:
-            step()
-        except Exception as error:
-            failure = describe(error)
-        if failure := max(self.gather(failure)):
-            raise ChangeoverError(failure)
+GRAPHS = "cuda_graph"
 
 
-class SchedulerAdapter:
-    def __init__(self, seat: Seat, ranks: Ranks) -> None:
-        self._seat, self._ranks, self._weights = seat, ranks, Weights(*seat.models())
-        self.module, self.rank, self.keeps_weights = self._weights.module, seat.rank, seat.keeps_weights
-        self.group, self.group_size = f"/dp{seat.copy}" if seat.copy else "", seat.size
-        self.quantize, self.frozen = self._weights.quantize, self._weights.frozen
-        self.gpu = None if seat.device.type == "cpu" else identify(seat.device)
+class SGLangAdapter(EngineAdapter):
+    """Making one raises if the engine is of a shape that changeover can't stand in."""
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._weights.load_weights(weights)
+    tags = frozenset({WEIGHTS, KV_CACHE, GRAPHS})
 
-    def caches(self) -> Iterable[torch.Tensor]:
-        return ()
+    def __init__(self, scheduler: Any, ranks: Ranks) -> None:
+        self._scheduler, self._ranks, self._updater = scheduler, ranks, releases.updater(scheduler)
+        self._setting = setting = partial(releases.setting, scheduler)
+        unsupported = {
+            "pipeline parallelism": setting("pp_size") > 1,
+            "local control broadcast": setting("enable_dp_attention_local_control_broadcast"),
+            "distributed weight data parallelism (--dwdp-size)": (setting("dwdp_size") or 1) > 1,
+            "prefill-decode disaggregation": scheduler.disaggregation_mode.value != "null",
+            "the Rust server": getattr(scheduler, "rust_server", None) is not None,
+        }
+        if used := [feature for feature, on in unsupported.items() if on]:
+            raise ChangeoverError(f"changeover can't drive SGLang with {used[0]} yet. Start it without.")
+        copy = releases.data_parallel_copy(scheduler)
+        self.group, self.group_size = f"/dp{copy}" if copy else "", ranks.size
+        self.rank = copy * ranks.size + ranks.rank
+        self._device = torch.device(scheduler.device)
+        if self._device.type == "cuda":
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        self.gpu = None if self._device.type == "cpu" else identify(self._device)
+        self._can_sleep = bool(setting("enable_memory_saver"))
+        self.keeps_weights = not self._can_sleep or bool(setting("enable_weights_cpu_backup"))
+        self.warning = HOOKS.warning(HOOKS.installed)
 
-    def check(self, *, sleeps: bool) -> None:
-        if reason := self._seat.obstacle(keep_cache=True):
+        self._runner, drafts = scheduler.tp_worker.model_runner, releases.draft_runners(scheduler)
+        paths = {runner.model_config.model_path for runner in (self._runner, *drafts)}
+        self.weights = Weights(self._runner.model, [runner.model for runner in drafts], len(paths) == 1)
+        self.module, self.load_weights = self.weights.module, self.weights.load_weights
+        self.quantize, self.frozen = self.weights.quantize, self.weights.frozen
+        self.static = StaticState(self.module)
+        self._released = self.released()
+
+    @property
+    def weight_tags(self) -> frozenset[str]:  # type: ignore[override]
+        # A layer may keep a tensor from the capture of a graph, and the static state is written back to it.
+        return frozenset({WEIGHTS, GRAPHS} if releases.GRAPHS_SLEEP.get().get() else {WEIGHTS})
+
+    def released(self) -> set[str]:
+        return set(releases.RELEASED.of(self._updater))
+
+    def check(self, config: LinkConfig) -> None:
+        if reason := self._obstacle(config):
             raise ChangeoverError(reason)
-        self._weights.check()
-        if sleeps and self.gpu is not None and not self._seat.can_sleep:
+        self.weights.check(config.frozen)
+
+    def share(self, ranks_on: Mapping[str, int]) -> None:
+        if self.gpu is not None and not self._can_sleep:
             raise ChangeoverError(
                 "It can't give up its GPU memory. Start it with --enable-memory-saver, or connect with "
                 "neither optimizer= nor offload=."
             )
 
-    def check_update(self, terms: LinkConfig) -> None:
-        if reason := self._seat.obstacle(terms.keep_cache):
-            raise ChangeoverError(reason)
-        if self._seat.in_session:
-            raise ChangeoverError("One of SGLang's own updates is open. Call end_weight_update first.")
-        self._weights.check_derived(terms.frozen)
-
-    def release(self, tags: Iterable[str] = (WEIGHTS, *CACHE_TAGS)) -> None:
+    def release(self, tags: set[str], *, keep_weights: bool) -> None:
         # The memory saver ends the process if a tag is paused or resumed twice.
-        if awake := set(tags) - self._seat.released:
+        if awake := tags - self.released():
             self._synchronize()
-            self._seat.release(awake)
+            self._released |= awake
+            request = message("ReleaseMemoryOccupationReqInput", tags=sorted(awake))
+            with releases.ignoring_queue(self._scheduler):
+                output = releases.RELEASE.of(self._updater)(request)
+            if reason := releases.error_in(output):
+                raise ChangeoverError(reason)
 
-    def wake_weights(self) -> None:
-        # A layer may keep a tensor from the capture of a graph, and the static state is written back to it.
-        self.resume([WEIGHTS, GRAPHS] if self._seat.graphs_sleep else [WEIGHTS])
-
-    def wake_cache(self) -> None:
-        self.resume(CACHE_TAGS)
-
-    def resume(self, tags: Iterable[str]) -> None:
-        if asleep := set(tags) & self._seat.released:
-            self._ranks.together(lambda: self._check_room(asleep))
-            self._seat.resume(asleep)
+    def resume(self, tags: set[str]) -> None:
+        if asleep := tags & self.released():
+            self.together(lambda: self._check_room(asleep))
+            releases.RESUME.of(self._updater)(message("ResumeMemoryOccupationReqInput", tags=sorted(asleep)))
+            self._released -= asleep
             self._synchronize()
+
+    def prepare(self) -> None:
+        self._synchronize()  # a request that is kept in place may have a forward pass under way
 
     @contextmanager
-    def updating(self, terms: LinkConfig, wrote: Callable[[], bool]) -> Iterator[None]:
-        with self._weights.unpacked(terms.frozen, wrote):
+    def updating(self, config: LinkConfig, wrote: Callable[[], bool]) -> Iterator[None]:
+        with self.weights.unpacked(config.frozen, wrote):
             yield
         self._synchronize()
-        asleep = "kv_cache" in self._seat.released  # and so empty already
-        if not (terms.keep_cache or self._seat.flush() or asleep):
-            raise ChangeoverError("SGLang refused to clear its prefix cache. Sync again.")
+
+    def together(self, step: Callable[[], None]) -> None:
+        self._ranks.together(step)
+
+    def _obstacle(self, config: LinkConfig) -> str | None:
+        scheduler, setting = self._scheduler, self._setting
+        if (quantisation := self._runner.model_config.quantization) not in (None, "fp8"):
+            return (
+                f"A model quantised as {quantisation} can't be synced. Serve it unquantised or in block FP8."
+            )
+        if setting("weight_cache_mode") not in (None, "off"):
+            return "Its weights are shared with other engines. Start it with --weight-cache-mode off."
+        if setting("cpu_offload_gb") or setting("offload_group_size") > 0:
+            return "Weights on the host can't be synced. Drop --cpu-offload-gb and --offload-group-size."
+        external = scheduler.enable_hicache_storage or getattr(scheduler, "enable_lmcache", False)
+        if external and not config.keep_cache:
+            return "Its external KV store would go stale. Start it without one, or pass keep_cache=True."
+        if releases.in_session(scheduler):
+            return "One of SGLang's own updates is open. Call end_weight_update first."
+        if self.released() - self._released:
+            return "Its memory has been released for a checkpoint of its processes. Restore that first."
+        return releases.own_refusal(self._runner.model)
 
     def _check_room(self, tags: set[str]) -> None:
         """The memory saver also ends the process if it runs out. This sum is a lower bound."""
-        if self.gpu is None or not self._seat.can_sleep:
+        if self.gpu is None or not self._can_sleep:
             return
-        needed = self._seat.cache_bytes() if "kv_cache" in tags else 0
+        needed = 0
+        if KV_CACHE in tags:
+            pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
+            needed += int(getattr(pool, "mem_usage", 0) * 2**30)
         if WEIGHTS in tags:
-            storages = (parameter.untyped_storage() for parameter in self.module.parameters())
-            needed += sum({s.data_ptr(): s.nbytes() for s in storages if s.device.type == "cuda"}.values())
-        if (free := torch.cuda.mem_get_info(self._seat.device)[0]) < needed:
+            needed += self.weights.gpu_bytes
+        if (free := torch.cuda.mem_get_info(self._device)[0]) < needed:
             raise ChangeoverError(
                 f"Waking {' and '.join(sorted(tags))} needs {needed / 2**30:.2f} GiB on {self.gpu}, where "
                 f"{free / 2**30:.2f} GiB is free. Offload more, or lower --mem-fraction-static."
@@ -122,4 +144,4 @@ class SchedulerAdapter:
 
     def _synchronize(self) -> None:
         if self.gpu is not None:
-            torch.cuda.synchronize(self._seat.device)
+            torch.cuda.synchronize(self._device)

@@ -2,29 +2,23 @@
 
 import asyncio
 import threading
-import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any
 
-from changeover.engines.base.client import GRACE_SECONDS, Channel, silence
-from changeover.engines.base.messages import Answer, Command, decode_answers, encode
+from changeover.engines.base.client import POLL_SECONDS, Channel, PolledChannel
+from changeover.engines.base.messages import Answer, Command, encode
+from changeover.engines.sglang import releases
+from changeover.engines.sglang.carrier import MARK, from_message
+from changeover.engines.sglang.front import announce
 from changeover.errors import ChangeoverError
 
 if TYPE_CHECKING:
     from changeover.engines.base.http import Server
 
-MARK = "changeover:"
-"""Begins the `action` of a /weights_checker request, or the `method` of an RPC, that carries a command.
-
-Those two reach every scheduler without waiting for requests in flight, and are harmless to an engine that
-lacks the plugin. The routes for updates are neither.
-"""
-SEPARATOR = " | "
-"""What the server puts between the messages of data-parallel copies."""
 _PROBE_SECONDS = 30.0
-_POLL_SECONDS = 0.2
+_CARRIER = "/weights_checker"
 
 
 def for_server(server: "Server") -> Channel | None:
@@ -37,7 +31,7 @@ def for_server(server: "Server") -> Channel | None:
                 return _ServerChannel(server)
     except KeyRefused:
         # A server with two keys takes the admin's only on the routes for weights. This command does nothing.
-        _, body = server.post("/weights_checker", {"action": MARK}, _PROBE_SECONDS)
+        _, body = server.post(_CARRIER, {"action": MARK}, _PROBE_SECONDS)
         if not isinstance(body, dict) or "success" not in body:
             raise
         return _ServerChannel(server)
@@ -53,73 +47,84 @@ class _ServerChannel:
         self._server, self.name = server, f"SGLang at {server.url}"
 
     def call(self, command: Command, seconds: float | None) -> list[Answer]:
-        _, body = self._server.post("/weights_checker", {"action": MARK + encode(command)}, seconds)
-        message = body.get("message") if isinstance(body, dict) else None
-        answers = _answers(self.name, message.split(SEPARATOR) if isinstance(message, str) else [body])
-        if (version := _committed(command, answers)) is not None:
-            update = {"new_version": version, "abort_all_requests": False}
-            self._server.post("/update_weight_version", update, command.terms.timeout + GRACE_SECONDS)
-        return answers
+        _, body = self._server.post(_CARRIER, {"action": MARK + encode(command)}, seconds)
+        return _answers(self.name, body.get("message") if isinstance(body, dict) else None)
 
     def close(self) -> None:
         self._server.close()
 
 
-class _EngineChannel:
+class _EngineChannel(PolledChannel):
     name = "sglang.Engine"
 
     def __init__(self, engine: Any) -> None:
-        from changeover.engines.sglang.private import Front
+        import psutil
 
-        self._front = Front(engine)
-        self._closes = 0
+        releases.HOOKS.require()
+        releases.HOOKS.require(releases.IN_PROCESS)
+        try:
+            self._front, self._own_loop = engine.tokenizer_manager, engine.loop
+            # The RPC socket doesn't need the event loop, but it reaches only one data-parallel copy.
+            alone = self._front.check_weights_communicator._fan_out == 1
+            self._socket = engine.send_to_rpc if alone and releases.RPC_SOCKET else None
+            self._processes = [psutil.Process(pid) for pid in engine.get_all_child_pids()]
+        except (AttributeError, psutil.Error) as error:
+            raise ChangeoverError(
+                f"This sglang.Engine can't be driven ({error}). Pass one that is running, in the process "
+                "that started it."
+            ) from error
         self._busy = threading.Lock()
 
     def call(self, command: Command, seconds: float | None) -> list[Answer]:
-        start, closes = time.monotonic(), self._closes
-
-        def check() -> None:
-            if closes != self._closes or (seconds is not None and time.monotonic() - start > seconds):
-                raise silence(self.name, round(time.monotonic() - start))
-            if not self._front.alive():
-                raise ChangeoverError(f"{self.name} has died or been shut down. Start another, and connect.")
-
+        check = self.watch(seconds)
         with self._busy:
             check()
-            exchange = self._by_loop if self._front.data_parallel else self._by_socket
-            answers = _answers(self.name, exchange(MARK + encode(command), check).split(SEPARATOR))
-        if (version := _committed(command, answers)) is not None:
-            self._front.announce(version)
-        return answers
+            exchange = self._by_loop if self._socket is None else self._by_socket
+            return _answers(self.name, exchange(encode(command), check))
 
-    def close(self) -> None:
-        self._closes += 1
+    def check_alive(self) -> None:
+        import psutil
+
+        try:
+            running = all(process.status() != psutil.STATUS_ZOMBIE for process in self._processes)
+        except psutil.Error:
+            running = False
+        if not running or (self._socket is not None and self._socket.closed):
+            raise ChangeoverError(f"{self.name} has died or been shut down. Start another, and connect.")
 
     def _by_socket(self, text: str, check: Callable[[], None]) -> str:
-        """Unlike the Engine's methods, its RPC socket doesn't need its event loop."""
+        import zmq
+
+        socket: Any = self._socket
         ticket = uuid.uuid4().hex
-        while not self._front.send(text, ticket, _POLL_SECONDS):
+        while not socket.poll(1000 * POLL_SECONDS, zmq.POLLOUT):
             check()
-        while (message := self._front.receive(ticket, _POLL_SECONDS)) is None:
-            check()
-        return message
+        releases.send(socket, releases.message("RpcReqInput", rid=ticket, method=MARK + text))
+        while True:
+            if not socket.poll(1000 * POLL_SECONDS, zmq.POLLIN):
+                check()
+            # Late answers to earlier calls are dropped. Without the plugin, an answer has no ticket.
+            elif (output := releases.receive(socket)).rid in (ticket, None):
+                announce(self._front, text, output.message)
+                return str(output.message)
 
     def _by_loop(self, text: str, check: Callable[[], None]) -> str:
-        loop, here = self._front.loop, _running_loop()
+        loop, here = self._front.event_loop or self._own_loop, _running_loop()
         if loop.is_closed() or here is loop or (here is not None and not loop.is_running()):
             raise ChangeoverError(
-                f"A data-parallel {self.name} answers only through its event loop, which this call can't "
-                "run. In a coroutine, use `async with link.rollout()`, and asyncio.to_thread for the rest."
+                f"This {self.name} answers only through its event loop, which this call can't run. In a "
+                "coroutine, use `async with link.rollout()`, and asyncio.to_thread for the rest."
             )
-        future = asyncio.run_coroutine_threadsafe(self._front.broadcast(text), loop)
+        request = releases.message("CheckWeightsReqInput", action=MARK + text)
+        future = asyncio.run_coroutine_threadsafe(self._front.check_weights(request), loop)
         while not future.done():
             check()
             if loop.is_running():
-                wait([future], _POLL_SECONDS)
+                wait([future], POLL_SECONDS)
             else:
                 answered = asyncio.wrap_future(future, loop=loop)
-                loop.run_until_complete(asyncio.wait([answered], timeout=_POLL_SECONDS))
-        return future.result()
+                loop.run_until_complete(asyncio.wait([answered], timeout=POLL_SECONDS))
+        return str(future.result()[1])
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:
@@ -129,26 +134,11 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def to_message(answers: list[Answer]) -> str:
-    """JSON in which SEPARATOR can't occur."""
-    return encode(answers).replace("|", "\\u007c")
-
-
-def _answers(name: str, messages: Iterable[object]) -> list[Answer]:
-    by_rank: dict[int, Answer] = {}
-    for message in messages:
-        answers = decode_answers(message)
-        if answers is None:
-            raise ChangeoverError(
-                f"{name} hasn't loaded changeover's plugin. Install changeover in SGLang's environment, "
-                "name it in SGLANG_PLUGINS if that is set, and restart the engine. If you have, the "
-                "engine's log says why the plugin failed."
-            )
-        by_rank |= {answer.rank: answer for answer in answers}
-    return [by_rank[rank] for rank in sorted(by_rank)]
-
-
-def _committed(command: Command, answers: list[Answer]) -> str | None:
-    """The schedulers have recorded the version already. The front end keeps its own, for /model_info."""
-    done = command.verb == "receive" and all(answer.error is None for answer in answers)
-    return str(answers[0].version) if done else None
+def _answers(name: str, message: object) -> list[Answer]:
+    if (answers := from_message(message)) is None:
+        raise ChangeoverError(
+            f"{name} hasn't loaded changeover's plugin. Install changeover in SGLang's environment, name it "
+            "in SGLANG_PLUGINS if that is set, and restart the engine. If you have, the engine's log says "
+            "why the plugin failed."
+        )
+    return answers

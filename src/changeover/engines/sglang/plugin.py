@@ -9,67 +9,69 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from changeover.engines.base.hooks import Hook
 from changeover.engines.base.messages import Answer
-from changeover.engines.sglang import private
-from changeover.engines.sglang.client import MARK, to_message
+from changeover.engines.sglang import front, releases
+from changeover.engines.sglang.carrier import command_in, to_message
+from changeover.engines.sglang.releases import HOOKS
 from changeover.errors import ChangeoverError, describe
 
 if TYPE_CHECKING:
-    from changeover.engines.sglang.gate import Gate
+    from changeover.engines.sglang.intake import Intake
 
 log = logging.getLogger("changeover")
 
 
 def register() -> None:
-    plugin = _Plugin(private.misfit())
-    for target in filter(private.exists, private.CARRIERS):
-        private.hook(target, plugin.decline)
+    plugin = _Plugin(HOOKS.misfit())
+    for carrier in filter(None, releases.CARRIERS):
+        _wrap(carrier, plugin.decline)
     if plugin.reason is not None:
         log.warning("changeover's plugin is idle. %s", plugin.reason)
         return
-    private.hook(private.INTAKE, plugin.intake)
-    private.hook(private.IDLE, plugin.idle)
-    for target in private.MEMORY_ROUTES:
-        private.hook(target, partial(_raising, target.rpartition(".")[2]))
+    _wrap(releases.INTAKE, plugin.take)
+    _wrap(releases.IDLE, plugin.idle)
+    _wrap(releases.FRONT_CARRIER, front.carrying)
+    for route in releases.FRONT_MEMORY:
+        _wrap(route, partial(front.raising, route.name.rpartition(".")[2]))
+
+
+def _wrap(target: Hook, around: Callable[..., Any]) -> None:
+    releases.REGISTRY.get()(target.name, around, releases.AROUND.get())
 
 
 class _Plugin:
     def __init__(self, reason: str | None) -> None:
         self.reason = reason
-        self._gate: Gate | None = None
+        self._intake: Intake | None = None
 
-    def intake(self, original: Callable[..., None], scheduler: Any, recv_reqs: list[Any]) -> None:
-        if self._gate is None and self.reason is None:
-            if all(private.kind_of(request) in (None, "work", "abort") for request in recv_reqs):
+    def take(self, original: Callable[..., None], scheduler: Any, recv_reqs: list[Any]) -> None:
+        if self._intake is None and self.reason is None:
+            if all(releases.kind_of(request) in (None, "work", "abort") for request in recv_reqs):
                 return original(scheduler, recv_reqs)
-            self._open(scheduler)
-        if self._gate is None:
+            self._open(scheduler, partial(original, scheduler))
+        if self._intake is None:
             return original(scheduler, recv_reqs)
-        return self._gate.intake(recv_reqs, partial(original, scheduler))
+        return self._intake.take(recv_reqs)
 
     def idle(self, original: Callable[..., None], scheduler: Any) -> None:
-        if self._gate is None or not self._gate.closed:
+        if self._intake is None or not self._intake.admission.closed:
             original(scheduler)
 
     def decline(self, original: Callable[..., Any], owner: Any, recv_req: Any) -> Any:
-        """A command gets this far only if no Gate has taken it."""
-        if not private.carried(recv_req).startswith(MARK):
+        """A command gets this far only if no Intake has taken it."""
+        if command_in(recv_req) is None:
             return original(owner, recv_req)
-        reason = self.reason or f"{private.INTAKE} is no longer called. Install SGLang {private.CHECKED[-1]}."
-        return private.output_for(recv_req, True, to_message([Answer(error=reason)]))
+        reason = self.reason or f"SGLang no longer calls {releases.INTAKE.name}. {HOOKS.remedy}"
+        return releases.output_for(recv_req, True, to_message([Answer(error=reason)]))
 
-    def _open(self, scheduler: Any) -> None:
+    def _open(self, scheduler: Any, dispatch: Callable[[list[Any]], None]) -> None:
         try:
-            from changeover.engines.sglang.gate import Gate
+            from changeover.engines.sglang.intake import Intake
 
-            self._gate = Gate(private.Seat(scheduler))
+            self._intake = Intake(scheduler, dispatch)
         except ChangeoverError as error:
             self.reason = str(error)
         except Exception as error:
             log.exception("changeover's plugin is idle")
-            self.reason = f"changeover's plugin doesn't fit this engine ({describe(error)}). See its log."
-
-
-async def _raising(route: str, original: Any, front: Any, obj: Any, request: Any = None) -> None:
-    if errors := await private.memory_errors(front, route, obj):
-        raise ChangeoverError(errors[0])
+            self.reason = f"changeover's plugin couldn't start ({describe(error)}). See the engine's log."

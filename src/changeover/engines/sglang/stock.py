@@ -1,87 +1,71 @@
-"""SGLang's own routes for memory and weights, passed through the Guard. A mistake gets an error."""
+"""SGLang's own updates of the weights, and whether one that failed had begun to write."""
 
 import logging
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 from changeover.engines.base.rank import Rank
-from changeover.engines.sglang import private
-from changeover.engines.sglang.adapter import Ranks, SchedulerAdapter
-from changeover.engines.sglang.private import CACHE_TAGS, WEIGHTS, Seat
-from changeover.errors import ChangeoverError, describe, some
+from changeover.engines.base.state import StockStep
+from changeover.engines.sglang import releases
+from changeover.engines.sglang.scheduler import Ranks
+from changeover.engines.sglang.weights import Weights
+from changeover.errors import ChangeoverError, describe
 
 log = logging.getLogger("changeover")
 
 
-class StockRoutes:
-    """Each method returns the output for a request, or raises the same ChangeoverError on every rank."""
+class StockUpdates:
+    def __init__(self, ranks: Ranks, rank: Rank, weights: Weights) -> None:
+        self._ranks, self._rank, self._weights = ranks, rank, weights
+        self._wrote = False
 
-    def __init__(self, seat: Seat, ranks: Ranks, host: SchedulerAdapter, rank: Rank) -> None:
-        self._seat, self._ranks, self._host, self._rank, self._guard = seat, ranks, host, rank, rank.guard
-        self._session_is_whole = False
-        self.sync_failed = False
-        """One of our syncs left the weights half-written. A session may write just one tensor, so it
-        can't be taken to mend that."""
+    def run(self, request: Any, stock: Callable[[], Any]) -> Any:
+        """SGLang's output for the request, or the same ChangeoverError on every rank."""
+        step, outputs = cast(StockStep, releases.kind_of(request)), []
 
-    def tags(self, request: Any) -> set[str]:
-        known = {WEIGHTS, *CACHE_TAGS}
-        if unknown := sorted(map(repr, set(request.tags or ()) - known)):
-            raise ChangeoverError(f"SGLang has no tag {some(unknown):.200}. Use {', '.join(sorted(known))}.")
-        return set(request.tags or known)
+        def attempt() -> None:
+            # What doesn't go through the loader can't be seen to write, and so is taken to.
+            self._wrote = hasattr(request, "handler") or (
+                getattr(request, "load_format", None) not in releases.THROUGH_LOADER
+            )
+            try:
+                with ExitStack() as stack:
+                    for model in self._weights.models:
+                        stack.enter_context(self._watching(model))
+                    outputs.append(stock())
+                failure = releases.error_in(outputs[0])
+            except Exception as error:
+                log.exception("%s failed", type(request).__name__)
+                failure, self._wrote = describe(error), self._wrote or step in ("begin", "end")
+                if type(request).__name__ in releases.ENDS_IN_BARRIER:
+                    self._ranks.barrier()  # which it has missed, and in which the other ranks may wait
+            failed, self._wrote = self._ranks.any(failure is not None, self._wrote)
+            if failed:
+                raise ChangeoverError(max(self._ranks.gather(failure or "")))
 
-    def release(self, request: Any) -> Any:
-        tags = self.tags(request)
-        if WEIGHTS in tags:
-            self._ranks.together(self._rank.keep)
-            self._rank.sleep(lambda: self._host.release(tags))
-        else:
-            self._host.release(tags)
-        return self._done(request)
+        self._rank.stock_update(step, attempt, lambda: self._wrote)
+        return outputs[0]
 
-    def resume(self, request: Any) -> Any:
-        tags = self.tags(request)
-        if WEIGHTS in tags:
-            self._guard.wake_weights(self._host.wake_weights)
-            self._ranks.together(lambda: self._guard.restore(self._rank.static.restore))
-        self._host.resume(tags - {WEIGHTS})
-        return self._done(request)
+    @contextmanager
+    def _watching(self, model: Any) -> Iterator[None]:
+        """A loader that has been handed a tensor may have written it."""
+        load, own = model.load_weights, vars(model).get("load_weights")
 
-    def read(self, request: Any) -> Any:
-        self._need_weights()
-        return self._seat.run(request)
+        def noted(weights: Iterable[Any]) -> Iterator[Any]:
+            for item in weights:
+                self._wrote = True
+                yield item
 
-    def update(self, request: Any) -> Any:
-        kind = private.kind_of(request)
-        self._need_weights()
-        self._guard.begin_update()
-        output, failure, wrote = self._attempt(request)
-        failed, wrote = self._ranks.any(failure is not None, wrote)
-        spoilt = failed and wrote
-        self._guard.end_update(None, wrote=spoilt)
-        if spoilt or (kind == "begin" and not failed):
-            self._session_is_whole = not spoilt
-        if failed:
-            raise ChangeoverError(max(self._ranks.gather(failure or "")))
-        if kind == "reload" or (kind == "end" and self._session_is_whole and not self.sync_failed):
-            self._rank.refilled()
-            self.sync_failed = False
-        return output
+        def load_weights(weights: Iterable[Any], *arguments: Any, **options: Any) -> Any:
+            # A reader of files may fail before its first tensor, and some loaders go through a list twice.
+            given = noted(weights) if isinstance(weights, Iterator) else list(noted(weights))
+            return load(given, *arguments, **options)
 
-    def _attempt(self, request: Any) -> tuple[Any, str | None, bool]:
-        """This rank's output; why it failed, if it did; and whether it may have written."""
+        model.load_weights = load_weights
         try:
-            output = self._seat.run(request)
-        except Exception as error:
-            log.exception("%s failed", type(request).__name__)
-            self._seat.after_failed(request)
-            return None, describe(error), private.raised_writing(error)
-        if output.success:
-            return output, None, private.kind_of(request) in ("write", "reload")
-        return output, output.message, private.failed_writing(output)
-
-    def _need_weights(self) -> None:
-        if not self._guard.weights_awake:
-            raise ChangeoverError("The engine's weights are released. Resume them first.")
-
-    def _done(self, request: Any) -> Any:
-        self._guard.cache_awake = not self._seat.released & CACHE_TAGS
-        return private.output_for(request, True, "")
+            yield
+        finally:
+            del model.load_weights
+            if own is not None:
+                model.load_weights = own

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from changeover.engines.base.derived import refuse_derived
-from changeover.engines.sglang import private
+from changeover.engines.sglang import releases
 from changeover.errors import ChangeoverError
 from changeover.layout.attributes import tensors_within
-from changeover.layout.fp8 import BLOCK, FORMAT, Format
+from changeover.layout.fp8 import BLOCK, FORMAT, FP8, SUFFIX, Format
 from changeover.layout.inventory import matches, walk
+from changeover.layout.records import dtype_name
 
 DRAFT = "draft."
 _SAMPLES = 4096
@@ -24,28 +26,40 @@ class Weights:
     ) -> None:
         self._target: Any = target
         self._drafts: list[Any] = list(drafts)
+        self.models = [target, *drafts]
         self._one_checkpoint = one_checkpoint
         # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
         self.module: Any = nn.ModuleDict({"_orig_mod": target})
         if drafts:
             self.module[DRAFT[:-1]] = drafts[0] if len(drafts) == 1 else nn.ModuleList(drafts)
         names = {id(module): prefix for prefix, module in reversed(list(walk(self.module)))}
-        self._layers = [_Layer(names[id(m)], m, method) for m, method in private.packed_layers(self.module)]
-        fp8 = [(names[id(m)], m, how) for m, how in private.packed_layers(self.module) if private.is_fp8(how)]
+        # These may rearrange their weights after loading. A LoRA wrapper only borrows its layer's method.
+        packed = [
+            (names[id(module)], module, module.quant_method)
+            for module in self.module.modules()
+            if getattr(module, "quant_method", None) is not None and "base_layer" not in module._modules
+        ]
+        self._layers = [_Layer(*layer) for layer in packed]
+        fp8 = [layer for layer in packed if _is_fp8(layer[2])]
         self.quantize: Format | None = FORMAT if fp8 else None
-        self.frozen: tuple[str, ...] = private.KV_SCALES if fp8 else ()
-        self._misfits = [(name, why) for name, m, how in fp8 if (why := private.fp8_misfit(m, how))]
+        self.frozen: tuple[str, ...] = releases.KV_SCALES if fp8 else ()
+        if fp8:
+            releases.HOOKS.require(releases.FP8)
+        self._misfits = [(name, why) for name, m, how in fp8 if (why := _fp8_misfit(m, how))]
 
-    def check(self) -> None:
+    @cached_property
+    def gpu_bytes(self) -> int:
+        storages = (parameter.untyped_storage() for parameter in self.module.parameters())
+        return sum({s.data_ptr(): s.nbytes() for s in storages if s.device.type == "cuda"}.values())
+
+    def check(self, frozen: Sequence[str]) -> None:
         if self._misfits:
             prefix, why = self._misfits[0]
             raise ChangeoverError(
                 f"{prefix[:-1]} {why}, and only FP8 with a float32 scale for each {BLOCK} x {BLOCK} block "
                 "can be synced. Start it from such a checkpoint, with a back end that keeps the format."
             )
-
-    def check_derived(self, frozen: Sequence[str]) -> None:
-        refuse_derived(self.module, private.DERIVED, frozen)
+        refuse_derived(self.module, releases.DERIVED, frozen)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not self._drafts:
@@ -65,8 +79,10 @@ class Weights:
         """What SGLang's update session does, but for two things. It repacks only what was written, since
         packing twice scrambles; and it keeps the addresses that CUDA graphs have captured."""
         # As a table on the module, a change of placement makes the Receiver trace the loader again.
-        self.module.expert_slots = private.expert_slots()
-        private.forget_positions(self.module)
+        placement = releases.EXPERT_MAP.get()()
+        self.module.expert_slots = [] if placement is None else placement.physical_to_logical_map_cpu.tolist()
+        for module in self.module.modules():  # Kimi-VL's tower keeps these for each size of image it has seen
+            vars(module).get("_interpolated_pos_emb_cache", {}).clear()
         opened = []
         try:
             for layer in self._layers:
@@ -77,6 +93,9 @@ class Weights:
             written = wrote()
             for layer in opened:
                 layer.repack(written)
+        for model in self.models:  # after a failed update of its own, SGLang would raise at a forward pass
+            if vars(model).get("_weights_invalid_error"):
+                model._weights_invalid_error = None
 
 
 class _Layer:
@@ -97,7 +116,8 @@ class _Layer:
             if isinstance(value, torch.Tensor)
         ]
         self._nests = [(key, value) for key, value in vars(module).items() if isinstance(value, tuple | list)]
-        private.unpack(module, self._method)
+        if hasattr(self._method, "restore_weights_before_loading"):
+            self._method.restore_weights_before_loading(module)
         self._undone = not all(_same(container.get(key), data) for container, key, _, data in self._before)
         spared = frozen and all(matches(self._prefix + name, frozen) for name, _ in module.named_parameters())
         self._samples = self._sample() if spared else None
@@ -106,7 +126,7 @@ class _Layer:
         if wrote and self._samples is not None:  # a frozen layer is written only if it has a source
             wrote = not all(map(torch.equal, self._samples, self._sample()))
         if wrote or self._undone:
-            private.repack(self._module, self._method)
+            self._method.process_weights_after_loading(self._module)
         before, self._before = self._before, []
         for container, key, tensor, data in before:
             if not _same(new := container.get(key), data):
@@ -131,6 +151,27 @@ class _Layer:
     def _sample(self) -> list[torch.Tensor]:
         flat = (parameter.data.flatten() for parameter in self._module.parameters())
         return [one[:: len(one) // _SAMPLES | 1].clone().view(torch.uint8) for one in flat]
+
+
+def _is_fp8(method: Any) -> bool:
+    return type(getattr(method, "quant_config", None)).__name__ == "Fp8Config"
+
+
+def _fp8_misfit(layer: nn.Module, method: Any) -> str | None:
+    """Why an FP8 layer doesn't hold a checkpoint's blocks and scales as they are, if it doesn't."""
+    config, parameters = method.quant_config, dict(layer.named_parameters(recurse=False))
+    if list(config.weight_block_size or ()) != [BLOCK, BLOCK]:
+        blocks = config.weight_block_size
+        return f"has blocks of {blocks}" if blocks else "has a scale for each tensor or channel"
+    requantised = any(getattr(parameter, "format_ue8m0", False) for parameter in parameters.values())
+    if requantised or getattr(config, "scale_fmt", None) == "ue8m0":
+        return "has power-of-two scales (UE8M0)"
+    if getattr(method, "use_marlin", False):
+        return "is packed for Marlin"
+    for name, parameter in parameters.items():
+        if name + SUFFIX in parameters and dtype_name(parameter.dtype) != FP8:
+            return f"keeps {name} as {dtype_name(parameter.dtype)}"
+    return None
 
 
 def _same(new: object, old: torch.Tensor) -> bool:

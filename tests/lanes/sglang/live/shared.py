@@ -3,11 +3,14 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
+from packaging.version import Version
 
 import changeover
 from tests.lanes.sglang.engines import (
+    RELEASE,
     Server,
     essence,
     in_process,
@@ -18,6 +21,10 @@ from tests.lanes.sglang.engines import (
 )
 
 MODELS = [tiny("qwen3", version) for version in (0, 1)]
+SESSIONS = RELEASE >= Version("0.5.21")
+"""Whether SGLang's own updates have a begin and an end."""
+SPANS = RELEASE >= Version("0.5.19")
+"""Whether an answer lists every version that made it, and not just the last."""
 PREFIX = [3 + i % 200 for i in range(256)]
 
 
@@ -38,6 +45,18 @@ class Live:
 def sync(version, engine, **options):
     with changeover.connect(MODELS[version], engine, **options) as link:
         return link.sync()
+
+
+@contextmanager
+def session(engine):
+    assert not SESSIONS or engine.begin_weight_update()[0]
+    yield
+    assert not SESSIONS or engine.end_weight_update()[0]
+
+
+def stock_update(engine, weights):
+    with session(engine):
+        return engine.update_weights_from_tensor(list(weights.items()))
 
 
 class InFlight:
@@ -65,6 +84,13 @@ class InFlight:
     def ends(self, count=7):
         """How each ended, and the versions that generated it."""
         infos = [future.result(200) for future in self.futures[:count]]
-        return [
-            (i["finish_reason"]["type"], [span["version"] for span in i["weight_versions"]]) for i in infos
-        ]
+        return [(info["finish_reason"]["type"], _versions(info)) for info in infos]
+
+
+def _versions(info):
+    return [span["version"] for span in info["weight_versions"]] if SPANS else [info["weight_version"]]
+
+
+def by(*versions):
+    """How this release reports an answer that those versions made."""
+    return list(map(str, versions if SPANS else versions[-1:]))

@@ -13,7 +13,7 @@ from tests.lanes.sglang.engines import (
     request,
     tiny,
 )
-from tests.lanes.sglang.live.shared import MODELS, InFlight
+from tests.lanes.sglang.live.shared import MODELS, InFlight, by
 from tests.support.processes import fails
 
 STUCK = 3500
@@ -43,7 +43,7 @@ def test_drain_finishes_requests_on_the_old_weights_and_holds_new_ones(live, lin
             if late["meta_info"]["weight_version"] == "2":
                 break
         syncing.result()
-    assert requests.ends() == [("length", ["1"])] * 7
+    assert requests.ends() == [("length", by(1))] * 7
     assert essence(late) == live.fresh[1][0]
 
 
@@ -51,7 +51,7 @@ def test_drain_gives_up_on_a_stuck_request_by_the_deadline(live, linked):
     link, requests = linked(timeout=4), InFlight(live, 20, STUCK)
     with fails("still running after 4 s", "abort"):
         link.sync()
-    assert requests.ends(6) == [("length", ["1"])] * 6
+    assert requests.ends(6) == [("length", by(1))] * 6
     assert live.server.generate(**request(PROMPTS[0]))["meta_info"]["weight_version"] == "1"
     assert not requests.futures[6].done()
     live.server.post("/abort_request", abort_all=True)
@@ -62,7 +62,7 @@ def test_drain_gives_up_on_a_stuck_request_by_the_deadline(live, linked):
 def test_abort(live, linked):
     link, requests = linked(in_flight="abort"), InFlight(live, 600, STUCK)
     link.sync()
-    assert requests.ends() == [("abort", ["1"])] * 7
+    assert requests.ends() == [("abort", by(1))] * 7
     assert outputs(live.server) == live.fresh[1]
 
 
@@ -70,9 +70,9 @@ def test_abort(live, linked):
 def test_keep_goes_on_under_the_new_weights(live, linked, keep_cache):
     link, requests = linked(in_flight="keep", keep_cache=keep_cache), InFlight(live, 100, STUCK)
     link.sync()
-    assert requests.ends(6) == [("length", ["1", "2"])] * 6
+    assert requests.ends(6) == [("length", by(1, 2))] * 6
     live.server.post("/abort_request", abort_all=True)
-    assert requests.ends()[6] == ("abort", ["1", "2"])
+    assert requests.ends()[6] == ("abort", by(1, 2))
 
 
 def test_kept_requests_outlast_a_sleep(live):
@@ -81,7 +81,7 @@ def test_kept_requests_outlast_a_sleep(live):
             requests = InFlight(live, 100, 100)
         assert live.server.post("/continue_generation").status_code == 200  # a mistake: it is asleep
         with link.rollout():
-            assert requests.ends() == [("length", ["1", "2"])] * 7
+            assert requests.ends() == [("length", by(1, 2))] * 7
 
 
 def test_a_server_that_its_user_has_paused_stays_paused(live, linked):
@@ -90,4 +90,4 @@ def test_a_server_that_its_user_has_paused_stays_paused(live, linked):
     link.sync()
     link.sync()
     live.server.post("/continue_generation")
-    assert requests.ends() == [("length", ["1", "3"])] * 7
+    assert requests.ends() == [("length", by(1, 3))] * 7

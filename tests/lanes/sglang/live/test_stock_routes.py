@@ -14,16 +14,8 @@ from tests.lanes.sglang.engines import (
     saved,
     tiny,
 )
-from tests.lanes.sglang.live.shared import MODELS, InFlight, sync
+from tests.lanes.sglang.live.shared import MODELS, SESSIONS, InFlight, session, stock_update, sync
 from tests.support.processes import fails
-
-
-def stock_update(engine, weights):
-    assert engine.begin_weight_update()[0]
-    try:
-        return engine.update_weights_from_tensor(list(weights.items()))
-    finally:
-        assert engine.end_weight_update()[0]
 
 
 def test_stock_routes_work_beside_ours(live):
@@ -45,7 +37,7 @@ def test_stock_routes_work_beside_ours(live):
         assert outputs(engine) == live.fresh[1]
         link.sync()
         assert outputs(engine) == live.fresh[0]
-    assert live.server.post("/weights_checker", action="checksum").json()["per_engine_checksum"]
+    assert live.server.post("/weights_checker", action="snapshot").json()["success"]
 
 
 def test_a_wrong_shape_by_a_stock_route_does_not_kill_the_engine(live):
@@ -54,6 +46,10 @@ def test_a_wrong_shape_by_a_stock_route_does_not_kill_the_engine(live):
     with pytest.raises(Exception, match="broken"):
         outputs(live.engine)
     assert stock_update(live.engine, MODELS[1].state_dict())[0]
+    if not SESSIONS:  # nothing says that this write was the last of a whole update
+        with pytest.raises(Exception, match="broken"):
+            outputs(live.engine)
+        sync(1, live.engine)
     assert outputs(live.engine) == live.fresh[1]
 
 
@@ -64,9 +60,9 @@ def test_a_stock_update_that_reaches_only_one_rank_is_not_served(live):
     engine = live.engine
     payload = MultiprocessingSerializer.serialize([("model.norm.weight", torch.zeros(128))])
     update = UpdateWeightsFromTensorReqInput(serialized_named_tensors=[payload])
-    engine.begin_weight_update()
-    assert not engine.loop.run_until_complete(engine.tokenizer_manager.update_weights_from_tensor(update))[0]
-    engine.end_weight_update()
+    with session(engine):
+        updating = engine.tokenizer_manager.update_weights_from_tensor(update)
+        assert not engine.loop.run_until_complete(updating)[0]
     with pytest.raises(Exception, match="broken"):
         outputs(engine)
 
@@ -86,9 +82,10 @@ def test_mistakes_by_stock_routes_do_not_kill_the_server(live):
     for action in ("changeover:", "changeover:{", 'changeover:{"verb": "sleep", "terms": {"timeout": -1}}'):
         assert "can't read a command" in post("/weights_checker", action=action).text
 
-    post("/begin_weight_update")
-    with fails("end_weight_update"):
-        sync(1, live.url)
+    if SESSIONS:
+        post("/begin_weight_update")
+        with fails("end_weight_update"):
+            sync(1, live.url)
     noise = [base64.b64encode(b"not tensors").decode()] * 2
     assert post("/update_weights_from_tensor", serialized_named_tensors=noise).status_code == 400
     post("/end_weight_update")

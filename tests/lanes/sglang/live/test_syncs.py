@@ -17,7 +17,7 @@ from tests.lanes.sglang.engines import (
     request,
     tiny,
 )
-from tests.lanes.sglang.live.shared import MODELS, PREFIX, sync
+from tests.lanes.sglang.live.shared import MODELS, PREFIX, stock_update, sync
 from tests.support.processes import fails
 
 
@@ -28,7 +28,9 @@ def test_replicas_of_both_kinds(live):
             model.load_state_dict(MODELS[version].state_dict())
             with link.rollout():
                 assert outputs(live.engine) == outputs(live.server) == live.fresh[version]
-                assert live.engine.get_model_info()["weight_version"] == str(number)
+                assert live.engine.generate(**request(PROMPTS[0]))["meta_info"]["weight_version"] == str(
+                    number
+                )
 
 
 def test_an_engine_is_driven_from_inside_its_own_event_loop(live):
@@ -103,8 +105,7 @@ def test_a_half_written_engine_refuses_requests_until_a_sync_succeeds(live):
         with fails("rank 1", "no room to repack"):
             link.sync()
         # One tensor through SGLang's own session mends nothing.
-        live.engine.begin_weight_update()
-        live.engine.end_weight_update()
+        assert stock_update(live.engine, {"model.norm.weight": MODELS[1].model.norm.weight.data})[0]
         with pytest.raises(Exception, match="broken"):
             outputs(live.engine)
         with pytest.raises(Exception, match="broken"):

@@ -40,14 +40,19 @@ def _absorbed_mla(module):
 
 
 def _probe(module):
-    """`collective_rpc("probe", ...)` then runs a function of probes.py in every scheduler."""
+    """An RPC named "probe" then runs a function of probes.py in every scheduler."""
+    stock = module.Scheduler.handle_rpc_request
 
-    def probe(scheduler, function, arguments):
+    def handle_rpc_request(scheduler, recv_req):
+        if recv_req.method != "probe":
+            return stock(scheduler, recv_req)
         import probes
 
-        probes.run(scheduler, function, arguments)
+        probes.run(scheduler, **recv_req.parameters)
+        module.torch.distributed.barrier(scheduler.tp_cpu_group)
+        return module.RpcReqOutput(success=True, message="")
 
-    module.Scheduler.probe = probe
+    module.Scheduler.handle_rpc_request = handle_rpc_request
 
 
 def _move_kv(module):
@@ -108,7 +113,14 @@ def _namespaces_as_hosts(module):
         module.in_the_same_node_as = in_the_same_node_as
 
 
+def _no_image_processors(module):
+    """Older transformers registers none without torchvision."""
+    if "torchvision" in ABSENT:
+        module.register_image_processor = lambda *_: None
+
+
 PATCHES = {
+    "sglang.srt.configs.utils": _no_image_processors,
     "sglang.srt.distributed.parallel_state": _namespaces_as_hosts,
     "sglang.srt.layers.quantization.fp8": _fp8_as_on_a_gpu,
     "sglang.srt.utils.weight_checker_comparator": _compare_in_place,
@@ -129,7 +141,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         if name not in PATCHES:
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if (spec := importlib.machinery.PathFinder.find_spec(name, path)) is None:
+            return None  # this release has no such module
         execute = spec.loader.exec_module
         spec.loader.exec_module = lambda module: (execute(module), PATCHES[name](module))
         return spec

@@ -1,0 +1,279 @@
+"""Every name of SGLang's that changeover relies on, and what differs between its releases.
+
+It loads without SGLang or torch.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+from changeover.engines.base.hooks import Hook, Hooks
+
+HOOKS = Hooks("sglang", "SGLang", oldest="0.5.12", newest="1.0.1")
+DRAFTS, FP8, IN_PROCESS = "draft models", "FP8", "an sglang.Engine in the trainer's process"
+
+_MANAGERS = "sglang.srt.managers"
+_IO = f"{_MANAGERS}.io_struct"
+_SCHEDULER = f"{_MANAGERS}.scheduler:Scheduler"
+_UPDATER = f"{_MANAGERS}.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_CHANNELS = f"{_MANAGERS}.scheduler_components.ipc_channels:SchedulerIpcChannels"
+_FRONT = f"{_MANAGERS}.tokenizer_control_mixin:TokenizerControlMixin"
+_ENGINE = "sglang.srt.entrypoints.engine:Engine"
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+_CONTEXT = "sglang.srt.runtime_context"
+
+
+def _of_updater(name: str) -> Hook:
+    return HOOKS.need(f"{_UPDATER}.{name}", f"{_SCHEDULER}.{name}")
+
+
+# What the plugin wraps.
+REGISTRY = HOOKS.need("sglang.srt.plugins.hook_registry:HookRegistry.register")
+AROUND = HOOKS.need("sglang.srt.plugins.hook_registry:HookType.AROUND")
+INTAKE = HOOKS.need(f"{_SCHEDULER}.process_input_requests(recv_reqs)")
+IDLE = HOOKS.need(f"{_SCHEDULER}.maybe_sleep_on_idle")
+CARRIERS = HOOKS.need(f"{_SCHEDULER}.handle_rpc_request(recv_req)"), _of_updater("check_weights(recv_req)")
+FRONT_CARRIER = HOOKS.need(f"{_FRONT}.check_weights(obj)")
+FRONT_MEMORY = [HOOKS.need(f"{_FRONT}.{verb}_memory_occupation(obj)") for verb in ("release", "resume")]
+
+# What is the same in every release.
+HOOKS.members(
+    _SCHEDULER,
+    "_request_dispatcher abort_request continue_generation device disaggregation_mode draft_worker "
+    "enable_hicache_storage flush_cache(empty_cache) is_fully_idle pause_generation server_args "
+    "token_to_kv_pool_allocator tp_cpu_group tp_worker waiting_queue",
+)
+HOOKS.members(_RUNNER, "model model_config")
+HOOKS.members(
+    _IO,
+    "AbortReq.abort_all AbortReq.finished_reason BaseReq.rid CheckWeightsReqInput.action "
+    "ContinueGenerationReqInput.torch_empty_cache PauseGenerationReqInput.mode "
+    "ReleaseMemoryOccupationReqInput.tags ResumeMemoryOccupationReqInput.tags RpcReqInput.method",
+)
+HOOKS.members(f"{_MANAGERS}.tokenizer_control_mixin", "_COMMUNICATOR_SPECS")
+HOOKS.members(
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager",
+    "_update_weight_version_if_provided auto_create_handle_loop event_loop",
+)
+HOOKS.members(f"{_MANAGERS}.communicator:FanOutCommunicator", "_fan_out", feature=IN_PROCESS)
+HOOKS.members(_ENGINE, "get_all_child_pids loop tokenizer_manager", feature=IN_PROCESS)
+HOOKS.members("sglang.srt.layers.quantization.fp8:Fp8Config", "weight_block_size", feature=FP8)
+HOOKS.members("sglang.srt.mem_cache.memory_pool:KVCache", "mem_usage")
+EXPERT_MAP = HOOKS.need("sglang.srt.eplb.expert_location:get_global_expert_location_metadata")
+GRAPHS_SLEEP = HOOKS.need("sglang.srt.environ:Envs.SGLANG_MEMORY_SAVER_CUDA_GRAPH")
+
+# What has moved or been renamed.
+RELEASE, RESUME = _of_updater("release_memory_occupation"), _of_updater("resume_memory_occupation")
+RELEASED = _of_updater("offload_tags")
+IMAGES = HOOKS.need(f"{_MANAGERS}.mm_schedule:embedding_cache", f"{_MANAGERS}.mm_utils:embedding_cache")
+WATCHED_BATCH = HOOKS.need(f"{_SCHEDULER}.cur_batch_for_debug", f"{_SCHEDULER}.cur_batch")
+_UPDATER_OF = HOOKS.need(f"{_SCHEDULER}.weight_updater", since="0.5.13")
+_CHANNELS_OF = HOOKS.need(f"{_SCHEDULER}.ipc_channels", since="0.5.13")
+_TO_FRONT = HOOKS.need(f"{_CHANNELS}.send_to_tokenizer", f"{_SCHEDULER}.send_to_tokenizer")
+_PAUSE_STATE = HOOKS.need(f"{_SCHEDULER}.pause_state", since="1.0")
+_PAUSED = HOOKS.need(
+    f"{_MANAGERS}.scheduler_components.pause_state:PauseState.paused", f"{_SCHEDULER}._engine_paused"
+)
+_RANKS_OF = HOOKS.need(f"{_SCHEDULER}.ps", since="0.5.13", until="0.5.21")
+_OWN_DP_RANK = HOOKS.need(f"{_SCHEDULER}.dp_rank", until="0.5.13")
+
+# What only some releases have.
+RPC_SOCKET = HOOKS.need(f"{_ENGINE}.send_to_rpc", until="1.0", feature=IN_PROCESS)
+RECORD_VERSION = HOOKS.need(f"{_SCHEDULER}.record_weight_version_change", since="0.5.19")
+_FROM_RPC = HOOKS.need(f"{_CHANNELS}.recv_from_rpc", f"{_SCHEDULER}.recv_from_rpc", until="1.0")
+_CODEC = HOOKS.need(f"{_IO}:sock_send", since="0.5.15")
+HOOKS.members(_IO, "sock_recv", since="0.5.15")
+_SEND_OUTPUT = HOOKS.need(f"{_SCHEDULER}.send_control_output", since="0.5.23")
+_IGNORES_QUEUE = HOOKS.need(f"{_SCHEDULER}.is_fully_idle(ignore_waiting)", since="0.5.21")
+_SESSION = HOOKS.need(f"{_UPDATER}._session", since="0.5.21")
+HOOKS.members("sglang.srt.layers.quantization.fp8:Fp8Config", "scale_fmt", since="0.5.20", feature=FP8)
+HOOKS.members(
+    "sglang.srt.layers.quantization.base_config:QuantizeMethodBase",
+    "restore_weights_before_loading",
+    since="0.5.21",
+)
+HOOKS.members(_SCHEDULER, "rust_server", since="0.5.17")
+HOOKS.members(_SCHEDULER, "enable_lmcache", since="0.5.21")
+_OWN_REFUSAL = HOOKS.need(
+    "sglang.srt.model_executor.model_runner_components.weight_updater:_unsupported_derived_weight_cache_error",
+    since="0.5.17",
+)
+_LISTS_DRAFTS = HOOKS.need(f"{_UPDATER}._select_runners", since="0.5.21", feature=DRAFTS)
+HOOKS.members(_RUNNER, "is_draft_worker", feature=DRAFTS)
+
+_NAMESPACED = HOOKS.need(f"{_CONTEXT}:get_exec", since="0.5.17")
+HOOKS.members(_CONTEXT, "get_model get_parallel", since="0.5.17")
+
+
+def _setting(owner: str, name: str, **span: str) -> Hook:
+    fields = f"sglang.srt.arg_groups.fields.{owner}.{name}"
+    return HOOKS.need(fields, f"sglang.srt.server_args:ServerArgs.{name}", **span)
+
+
+_SETTINGS = {
+    name: (getter, path + name, _setting(owner, name, **span))
+    for getter, path, owner, names, span in (
+        ("get_parallel", "", "parallel:Parallel", "pp_size dp_size", {}),
+        ("get_parallel", "", "parallel:Parallel", "enable_dp_attention_local_control_broadcast", {}),
+        ("get_parallel", "", "parallel:Parallel", "enable_dp_attention", {"until": "1.0"}),
+        ("get_parallel", "", "parallel:Parallel", "dwdp_size", {"since": "0.5.17"}),
+        ("get_model", "", "model:Model", "weight_cache_mode", {"since": "0.5.17"}),
+        ("get_exec", "features.", "exec_:ExecFeatures", "enable_memory_saver enable_weights_cpu_backup", {}),
+        ("get_exec", "offload.", "exec_:ExecOffload", "cpu_offload_gb offload_group_size", {}),
+    )
+    for name in names.split()
+}
+
+KINDS = {
+    "TokenizedGenerateReqInput": "work", "BatchTokenizedGenerateReqInput": "work",
+    "TokenizedEmbeddingReqInput": "work", "BatchTokenizedEmbeddingReqInput": "work",
+    "AbortReq": "abort", "PauseGenerationReqInput": "pause", "ContinueGenerationReqInput": "continue",
+    "ReleaseMemoryOccupationReqInput": "release", "ResumeMemoryOccupationReqInput": "resume",
+    "BeginWeightUpdateReqInput": "begin", "EndWeightUpdateReqInput": "end",
+    "UpdateWeightsFromTensorReqInput": "write", "UpdateWeightsFromDistributedReqInput": "write",
+    "PluginWeightUpdateReqInput": "write",
+    "UpdateWeightFromDiskReqInput": "reload", "UpdateWeightsFromIPCReqInput": "reload",
+    "GetWeightsByNameReqInput": "read", "CheckWeightsReqInput": "read", "RpcReqInput": "read",
+    "SendWeightsToRemoteInstanceReqInput": "read",
+}  # fmt: skip
+"""What a scheduler is sent, by class name, and what it means to the Guard."""
+_ADDED = {"BeginWeightUpdateReqInput": "0.5.21", "EndWeightUpdateReqInput": "0.5.21"}
+_ADDED |= {"PluginWeightUpdateReqInput": "1.0"}
+for _name in KINDS:
+    HOOKS.members(_IO, _name, since=_ADDED.get(_name))
+ENDS_IN_BARRIER = frozenset({
+    "BeginWeightUpdateReqInput", "EndWeightUpdateReqInput", "UpdateWeightsFromTensorReqInput",
+    "UpdateWeightsFromIPCReqInput",
+})  # fmt: skip
+THROUGH_LOADER = (None, "flattened_bucket", "auto", "safetensors", "pt")
+"""The values of `load_format` with which SGLang's updates write only by the model's `load_weights`."""
+KV_SCALES = ("*.k_scale", "*.v_scale")
+"""Parameters that an FP8 model's attention layers have, and that no trainer does."""
+DERIVED = frozenset({
+    "_mega_moe_weights_built", "_megamoe_weights_built", "_hpc_q_norm_w_fp32", "_attn_res_cw_cache",
+    "_mix_up_weight_padded", "_split2_hi", "_qk_gamma_bf16",
+})  # fmt: skip
+"""See base/derived.py. These are the ones for which SGLang doesn't refuse its own updates."""
+
+
+def kind_of(request: Any) -> str | None:
+    return KINDS.get(type(request).__name__)
+
+
+def message(kind: str, **fields: Any) -> Any:
+    return getattr(import_module(_IO), kind)(**fields)
+
+
+def output_for(request: Any, success: bool, text: str) -> Any:
+    """An output that has no field for a message carries an error in place of its request id."""
+    kind = type(request).__name__.replace("Input", "Output")
+    fields = inspect.signature(getattr(import_module(_IO), kind)).parameters
+    if "message" in fields:
+        return message(kind, rid=request.rid, success=success, message=text)
+    return message(kind, rid=None if success else text, **dict.fromkeys({"parameter"} & fields.keys()))
+
+
+def error_in(output: Any) -> str | None:
+    """The reverse of `output_for`."""
+    return (None if output.success else output.message) if hasattr(output, "success") else output.rid
+
+
+def send(socket: Any, item: Any) -> None:
+    _CODEC.get()(socket, item) if _CODEC else socket.send_pyobj(item)
+
+
+def receive(socket: Any) -> Any:
+    """From the engine's own socket, in the engine's own encoding."""
+    return import_module(_IO).sock_recv(socket) if _CODEC else socket.recv_pyobj()
+
+
+def setting(scheduler: Any, name: str) -> Any:
+    """As SGLang has resolved it. None if this release has no such option."""
+    getter, path, hook = _SETTINGS[name]
+    if not hook:
+        return None
+    if _NAMESPACED:
+        return attrgetter(path)(getattr(import_module(_CONTEXT), getter)())
+    return getattr(scheduler.server_args, name)
+
+
+def data_parallel_copy(scheduler: Any) -> int:
+    """Copies that run apart. With data-parallel attention, all ranks are one copy."""
+    if setting(scheduler, "dp_size") == 1 or setting(scheduler, "enable_dp_attention"):
+        return 0
+    if _OWN_DP_RANK or _RANKS_OF:
+        return int((scheduler.ps if _RANKS_OF else scheduler).dp_rank)
+    return int(import_module(_CONTEXT).get_parallel().dp_rank)
+
+
+def updater(scheduler: Any) -> Any:
+    """What has RELEASE, RESUME and RELEASED."""
+    return scheduler.weight_updater if _UPDATER_OF else scheduler
+
+
+def is_paused(scheduler: Any) -> bool:
+    return bool(_PAUSED.of(scheduler.pause_state if _PAUSE_STATE else scheduler))
+
+
+def in_session(scheduler: Any) -> bool:
+    return bool(_SESSION) and _SESSION.of(updater(scheduler)) is not None
+
+
+def to_front(scheduler: Any, output: Any, request: Any) -> None:
+    _TO_FRONT.of(scheduler.ipc_channels if _CHANNELS_OF else scheduler).send_output(output, request)
+
+
+def reply(scheduler: Any, output: Any, request: Any) -> None:
+    if _FROM_RPC and type(output).__name__ == "RpcReqOutput":
+        if (socket := _FROM_RPC.of(scheduler.ipc_channels if _CHANNELS_OF else scheduler)) is not None:
+            send(socket, output)
+    elif _SEND_OUTPUT:
+        scheduler.send_control_output(output, request)
+    else:
+        to_front(scheduler, output, request)
+
+
+@contextmanager
+def ignoring_queue(scheduler: Any) -> Iterator[dict[str, bool]]:
+    """A paused scheduler's queued requests hold no KV, so they needn't keep it from flushing or sleeping.
+    Gives the arguments with which `is_fully_idle` agrees."""
+    if _IGNORES_QUEUE or not is_paused(scheduler):
+        yield {"ignore_waiting": is_paused(scheduler)} if _IGNORES_QUEUE else {}
+        return
+    queue, scheduler.waiting_queue = scheduler.waiting_queue, []
+    try:
+        yield {}
+    finally:
+        scheduler.waiting_queue = queue
+
+
+def own_refusal(model: Any) -> str | None:
+    """Why SGLang would refuse an update of its own."""
+    if not _OWN_REFUSAL:
+        return None
+    function = _OWN_REFUSAL.get()
+    reason: str | None = function(model) if inspect.signature(function).parameters else function()
+    return reason
+
+
+def draft_runners(scheduler: Any) -> list[Any]:
+    if scheduler.draft_worker is None:
+        return []
+    HOOKS.require(DRAFTS)
+    if _LISTS_DRAFTS:
+        return [runner for _, runner in updater(scheduler)._select_runners("draft")]
+    # Each kind of speculation keeps its runners under names of its own.
+    seen: dict[int, Any] = {}
+    waiting = [scheduler.draft_worker]
+    for item in waiting:
+        if isinstance(item, list):
+            waiting += item
+        elif id(item) not in seen:
+            seen[id(item)] = item
+            if any(kind.__name__.endswith("Worker") for kind in type(item).__mro__):
+                waiting += vars(item).values()
+    runner = type(scheduler.tp_worker.model_runner)
+    return [item for item in seen.values() if isinstance(item, runner) and item.is_draft_worker]
