@@ -160,10 +160,10 @@ def _blame(sandbox: Sandbox, samples: Samples, error: Exception) -> ChangeoverEr
             what += f" for {entry.name} (shape {list(entry.local.size)} in the engine)"
             break
     message = (
-        f"the engine's loader rejected {what}: {describe(error)}; build both sides from the same "
+        f"the engine's loader rejected {what}: {describe(error):.500}; build both sides from the same "
         "configuration, or list a tensor that the engine doesn't need in Sender(ignore=...)"
     )
-    if name is None or not isinstance(error, KeyError | AttributeError):
+    if name is None or not isinstance(error, KeyError | AttributeError | ValueError):
         return ChangeoverError(message)
     unknown = _UnknownName(message)
     unknown.name = name
