@@ -5,7 +5,7 @@ The two functions run in each of two worker processes, so they must be importabl
 
     start(rank, port)          once: join the engine's own process groups, on loopback
     load(folder, options)      build this rank's model from a checkpoint as the engine does at start-up, and
-                               return the `remote.rank.Host` that the plugin would make for it
+                               return the `EngineAdapter` that the plugin would make for it
 
 For each case the workers load version 0, and then for each later version have their weights poisoned, receive
 from a transformers model in this process, and compare every tensor with a fresh load of that version's files.
@@ -68,28 +68,31 @@ class Worker:
     def __init__(self, load):
         self._load = load
 
-    def load(self, folder, options, terms):
-        self._options, self._terms = options, terms
+    def load(self, folder, options, config):
+        self._options, self._config = options, config
         self._rank = Rank(self._load(folder, options))
 
     def receive(self):
-        module, frozen = self._rank.host.module, (*self._terms.frozen, *self._rank.host.frozen)
+        module, frozen = self._rank.adapter.module, (*self._config.frozen, *self._rank.adapter.frozen)
         for name, parameter in module.named_parameters():
             spared = any(Path(name.removeprefix("_orig_mod.")).match(glob) for glob in frozen)
             if parameter.is_floating_point() and not spared:
                 parameter.data.fill_(float("nan"))
         self._addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(module).items()}
-        return self._rank.answer(Command("receive", self._terms)).error
+        return self._rank.answer(Command("receive", self._config)).error
 
     def differences(self, folder):
-        ours, fresh = tensors_of(self._rank.host.module), tensors_of(self._load(folder, self._options).module)
+        ours, fresh = (
+            tensors_of(self._rank.adapter.module),
+            tensors_of(self._load(folder, self._options).module),
+        )
         moved = [
             f"{n} moved" for n, t in ours.items() if self._addresses.get(n, t.data_ptr()) != t.data_ptr()
         ]
         return moved + [name for name in fresh if name not in ours or bits(ours[name]) != bits(fresh[name])]
 
     def close(self):
-        self._rank.answer(Command("detach", self._terms))
+        self._rank.answer(Command("detach", self._config))
 
 
 def _work(start, load, rank, port, pipe):
@@ -146,11 +149,11 @@ def run_case(workers, case, folder):
     """The result's cell in the table. It begins with "exact", "refused" or "WRONG"."""
     for version in (0, *VERSIONS):
         case.model(version).save_pretrained(folder / str(version))
-    terms = LinkConfig(address=str(folder), replica="engine", timeout=SECONDS / 2, frozen=case.frozen)
-    workers.call("load", str(folder / "0"), case.options, terms)
+    config = LinkConfig(address=str(folder), replica="engine", timeout=SECONDS / 2, frozen=case.frozen)
+    workers.call("load", str(folder / "0"), case.options, config)
     trainer = case.model(0)
     try:
-        with Sender(trainer, folder, receivers=RANKS, timeout=terms.timeout, ignore=case.ignore) as sender:
+        with Sender(trainer, folder, receivers=RANKS, timeout=config.timeout, ignore=case.ignore) as sender:
             for version in VERSIONS:
                 trainer.load_state_dict(case.model(version).state_dict())
                 workers.begin("receive")

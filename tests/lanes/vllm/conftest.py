@@ -17,6 +17,19 @@ multiprocessing.set_forkserver_preload(
 )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "short: CI runs it on the older releases too")
+    config.addinivalue_line(
+        "markers", "needs(name): of vLLM's, without which the release can't do it on a CPU"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    unfit = [one for one in items if not all(engines.has(*mark.args) for mark in one.iter_markers("needs"))]
+    items[:] = [item for item in items if item not in unfit]
+    config.hook.pytest_deselected(items=unfit)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(kind, version) is a folder."""

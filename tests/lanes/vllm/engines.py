@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 from importlib import import_module
+from pkgutil import resolve_name
 
 import httpx
 import psutil
@@ -19,7 +20,7 @@ from tests.lanes.vllm.models import PROMPTS
 from tests.support.ports import free_port
 
 # What each of an engine's processes would otherwise import for itself.
-import_module("changeover.engines.vllm.gate")
+import_module("changeover.engines.vllm.core")
 import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
 
 OPTIONS = {
@@ -33,6 +34,14 @@ OPTIONS = {
     "worker_extension_cls": "tests.lanes.vllm.probes.Probes",
 }
 TOKENS = 8
+
+
+def has(name):
+    """Whether this release of vLLM does."""
+    try:
+        return bool(resolve_name(name))
+    except (ImportError, AttributeError):
+        return False
 
 
 @contextmanager
@@ -69,9 +78,23 @@ def request(prompt, tokens=TOKENS, **more):
 
 
 def refusal(server):
+    """Why a request has failed. Older servers can't tell the client."""
     response = server.post("/v1/completions", json=request([5]))
-    assert response.status_code == 503, response.text
-    return response.text
+    assert response.status_code == (503 if has("vllm.outputs:RequestError") else 500), response.text
+    return response.text if response.status_code == 503 else status(server)["refusal"]
+
+
+def status(engine):
+    return probe(engine, "changeover_status")[0]
+
+
+def version(engine):
+    """As vLLM itself gives it, if it can."""
+    if not has("vllm:LLM.get_weight_version"):
+        return status(engine)["version"]
+    if isinstance(engine, httpx.Client):
+        return int(engine.get("/weight_info").json()["weight_version"])
+    return int(engine.get_weight_version())
 
 
 def answer_in(response):

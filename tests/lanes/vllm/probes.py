@@ -32,14 +32,16 @@ class Probes:
         return {name: tensor.data_ptr() for name, tensor in tensors_of(self.get_model()).items()}
 
     def probe_digests(self, draft=False):
-        found = tensors_of(self.get_draft_model() if draft else self.get_model())
+        found = tensors_of(self.model_runner.drafter.model if draft else self.get_model())
         return {n: hashlib.sha1(bits(t)[2]).hexdigest() for n, t in found.items() if "kv_cache" not in n}
 
     def probe_mapped(self):
         """The tags that have any memory."""
+        from cpu_sleep import unmapped
         from vllm.device_allocator.cumem import CuMemAllocator
 
-        return sorted({d.tag for d in CuMemAllocator.instance.pointer_to_data.values() if not d.is_asleep})
+        allocations = CuMemAllocator.instance.pointer_to_data
+        return sorted({data.tag for address, data in allocations.items() if address not in unmapped})
 
     def probe_hide(self, plant):
         """A tensor in the weights' pool that nothing in the model refers to."""
@@ -65,7 +67,6 @@ class Probes:
     def probe_fault(self, kind):
         """The last rank meets this fault once."""
         from vllm.device_allocator import cumem
-        from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
         from changeover.transport.intake import Intake
 
@@ -74,10 +75,14 @@ class Probes:
         if kind == "copy":
             _once(Intake, "run", lambda run: (run(), _raise("a copy went wrong")))
         elif kind == "repack":
-            _once(cpu_moe, "cpu_prepack_moe_weight", lambda pack: _raise("packing went wrong"))
+            _once(torch.ops._C, "prepack_moe_weight", lambda pack: _raise("packing went wrong"))
         elif kind == "slow":
-            _once(cumem, "create_and_map", lambda map_: (time.sleep(1), map_()))
+            _once(cumem, "python_create_and_map", lambda map_: (time.sleep(1), map_()))
         else:
             assert kind == "full"
             fail = lambda _: _raise("CUDA Error: out of memory")  # noqa: E731
-            _once(cumem, "create_and_map", lambda map_: (map_(), _once(cumem, "create_and_map", fail)))
+            _once(
+                cumem,
+                "python_create_and_map",
+                lambda map_: (map_(), _once(cumem, "python_create_and_map", fail)),
+            )

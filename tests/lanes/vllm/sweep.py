@@ -128,10 +128,9 @@ def load(folder, options):
         device=torch.device("cpu"),
         rank=_place["rank"],
         get_model=lambda: model,
-        get_draft_model=lambda: None,
-        model_runner=SimpleNamespace(reset_lora_state=lambda: None),
+        model_runner=SimpleNamespace(reset_lora_state=lambda: None, on_target_weights_replaced=lambda: None),
     )
-    return WorkerAdapter(worker)
+    return WorkerAdapter(worker, set())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from tests.support.weights import overwrite
 
 
 def update(server, sender):
-    server.post("/start_weight_update").raise_for_status()
+    server.post("/start_weight_update", json={}).raise_for_status()
     with ThreadPoolExecutor(1) as pool:
         sent = pool.submit(sender.send)
         response = server.post("/update_weights", json={"update_info": {}})
@@ -23,6 +23,7 @@ def introduce(server, **init_info):
     return server.post("/init_weight_transfer_engine", json={"init_info": init_info})
 
 
+@pytest.mark.short
 def test_updates_with_and_without_sleep(server, trainer, expected, address):
     introduce(server, address=address).raise_for_status()
     with changeover.Sender(trainer, address, receivers=2) as sender:
@@ -35,8 +36,7 @@ def test_updates_with_and_without_sleep(server, trainer, expected, address):
         assert not update(server, sender)[1].result().planned
         server.post("/wake_up", params={"tags": "kv_cache"}).raise_for_status()
         assert engines.answers(server) == expected[1]
-        assert server.get("/weight_info").json()["weight_version"] == "2"
-    server.post("/shutdown_weight_transfer_engine").raise_for_status()
+        assert engines.version(server) == 2
 
 
 def test_a_failure_breaks_the_engine_until_the_next_update(server, trainer, expected, address):
@@ -61,10 +61,10 @@ def test_wrong_init_info_is_named(server, expected, init_info, cause):
 
 
 def test_calls_out_of_order_get_errors(server, expected):
-    server.post("/shutdown_weight_transfer_engine").raise_for_status()
+    engines.probe(server, "shutdown_weight_transfer_engine")
     assert "start_weight_update" in server.post("/update_weights", json={"update_info": {}}).text
     assert "start_weight_update" in server.post("/finish_weight_update").text
-    assert "draft" in server.post("/start_draft_weight_update").text
-    server.post("/start_weight_update").raise_for_status()
+    assert "draft" in server.post("/collective_rpc", json={"method": "start_draft_weight_update"}).text
+    server.post("/start_weight_update", json={}).raise_for_status()
     assert "init_weight_transfer_engine" in server.post("/update_weights", json={"update_info": {}}).text
     assert engines.answers(server) == expected[1]

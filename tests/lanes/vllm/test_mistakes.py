@@ -98,8 +98,8 @@ def test_bad_commands_get_an_error(server, expected, tmp_path):
     def error(*args):
         return json.loads(engines.probe(server, "changeover", *args)[0])[0]["error"]
 
-    def command(verb, protocol=1, **terms):
-        return json.dumps({"verb": verb, "terms": terms, "protocol": protocol})
+    def command(verb, protocol=2, **config):
+        return json.dumps({"verb": verb, "config": config, "protocol": protocol})
 
     assert "JSON text" in error()
     assert "JSON text" in error("x" * 100_000)
@@ -113,7 +113,7 @@ def test_bad_commands_get_an_error(server, expected, tmp_path):
 
 
 def test_a_trainer_that_dies_after_closing_admission_is_replaced(server, trainer, expected, tmp_path):
-    engines.probe(server, "changeover", json.dumps({"verb": "pause", "terms": {"address": str(tmp_path)}}))
+    engines.probe(server, "changeover", json.dumps({"verb": "pause", "config": {"address": str(tmp_path)}}))
     with changeover.connect(trainer, server.url) as link:
         link.sync()
     assert engines.answers(server) == expected[2]

@@ -10,6 +10,7 @@ from tests.lanes.vllm import engines, models
 from tests.lanes.vllm.models import ENDLESS, PROMPTS, ROUNDING
 from tests.support.processes import fails
 
+pytestmark = pytest.mark.short
 PREFIX = [4 + number % 200 for number in range(256)]
 FIRST, LAST = slice(1), slice(-5, None)
 
@@ -29,11 +30,6 @@ def made_by(version, stream, part):
     tokens, logprobs = stream.tokens[:count], stream.logprobs[:count]
     gaps = {one: models.gap("moe", one, stream.prompt, tokens, logprobs, part) for one in (1, 2)}
     return min(gaps, key=gaps.get) == version and gaps[version] < 3 * ROUNDING
-
-
-def is_draining(server):
-    """Detaching a link that doesn't exist changes nothing."""
-    return "waiting for requests" in engines.probe(server, "changeover", '{"verb": "detach", "terms": {}}')[0]
 
 
 def ask_with_prefix(server):
@@ -73,7 +69,7 @@ def test_drain_lets_requests_end_on_the_old_weights_and_holds_new_ones(server, t
     with changeover.connect(trainer, server.url) as link, ThreadPoolExecutor() as pool:
         with running(server, ENDLESS, *[60] * 6) as (stuck, *others):
             synced = pool.submit(link.sync)
-            engines.until(lambda: is_draining(server))
+            engines.until(lambda: engines.status(server)["holding"])
             late = pool.submit(engines.answers, server, PROMPTS[:1])
             assert [stream.end() for stream in others] == ["length"] * 6
             stuck.wait_for(len(stuck.tokens) + 40)

@@ -9,6 +9,8 @@ from tests.lanes.vllm import engines
 from tests.lanes.vllm.models import PROMPTS
 from tests.support.processes import fails
 
+SLEEPS_HALF_AWAKE = engines.has("vllm.v1.executor.abstract:Executor.discard")
+
 
 def post(server, route, **params):
     server.post(route, params=params).raise_for_status()
@@ -37,7 +39,9 @@ def test_every_order_of_three_calls_serves_the_right_weights_or_refuses(server, 
                 awake, version = awake | {"weights"}, 2
             elif call.startswith("level"):
                 post(server, "/sleep", level=call[-1])
-                if "weights" in awake:  # otherwise vLLM takes itself to be asleep already
+                if "weights" in awake and (
+                    len(awake) == 2 or SLEEPS_HALF_AWAKE
+                ):  # otherwise vLLM takes itself to be asleep already
                     awake, version = set(), version if call == "level 1" else None
             else:
                 post(server, "/wake_up", tags=call)
@@ -50,6 +54,7 @@ def test_every_order_of_three_calls_serves_the_right_weights_or_refuses(server, 
                 assert reason in engines.refusal(server), walk[: at + 1]
 
 
+@pytest.mark.needs("vllm:LLM.release_kv_cache_memory")
 def test_the_cache_can_be_released_alone(server, trainer, expected):
     post(server, "/pause")
     post(server, "/release_kv_cache_memory")
@@ -99,6 +104,7 @@ def test_weights_that_an_earlier_sleep_dropped_cannot_be_frozen(server, trainer,
         assert engines.answers(server) == expected[2]
 
 
+@pytest.mark.short
 @pytest.mark.parametrize("fault", ["full", "slow"])
 def test_a_rank_that_cannot_wake_at_once(server, trainer, expected, fault):
     with changeover.connect(trainer, server.url, offload=[]) as link:

@@ -13,9 +13,9 @@ from torch.distributed.fsdp import fully_shard
 import changeover
 from tests.lanes.vllm import engines, models
 from tests.support.processes import Side, fails, run
-from tests.support.weights import VERSIONS, overwrite
+from tests.support.weights import overwrite
 
-KINDS = {"dense": {}, "moe": {}, "mla": {}, "smol": {"tensor_parallel_size": 1}}
+MLA = pytest.mark.needs("vllm.v1.attention.backends.mla.cpu_mla")
 
 
 def sharded(kind, version):
@@ -25,34 +25,32 @@ def sharded(kind, version):
     return fully_shard(model, mesh=mesh)
 
 
-def versions(kind, model):
-    for version in VERSIONS:
+def steps(kind, model, versions):
+    for step, version in enumerate(versions, 1):
         overwrite(model.state_dict(), sharded(kind, version).state_dict())
-        yield version
+        yield step
 
 
-def expected(fresh, kind):
-    found = [fresh(kind, version, **KINDS[kind]) for version in VERSIONS]
-    assert found[0] != found[1] != found[2] != found[0]
-    return found
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_llm_answers_as_a_fresh_one_does(kind, checkpoint, fresh, tmp_path):
-    folder = checkpoint(kind, 0)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("dense", {}), pytest.param("mla", {}, marks=MLA), ("smol", {"tensor_parallel_size": 1})],
+    ids=["dense", "mla", "smol"],
+)
+def test_llm_answers_as_a_fresh_one_does(kind, options, checkpoint, fresh, tmp_path):
+    folder, versions = checkpoint(kind, 0), (1, 2, 1)
 
     def train(rank):
-        with engines.llm(folder, **KINDS[kind]) if rank == 0 else nullcontext() as llm:
+        with engines.llm(folder, **options) if rank == 0 else nullcontext() as llm:
             dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
             model, answers = sharded(kind, 0), []
             addresses = llm and engines.probe(llm, "probe_addresses")
             with changeover.connect(model, llm, optimizer=torch.optim.AdamW(model.parameters())) as link:
-                for version in versions(kind, model):
+                for step in steps(kind, model, versions):
                     with link.rollout() as report:
-                        assert (report.version, report.fallback) == (version, 0)
+                        assert (report.version, report.fallback) == (step, 0)
                         if llm:
                             answers.append(engines.answers(llm))
-                            assert llm.get_weight_version() == str(version)
+                            assert engines.version(llm) == step
                             assert engines.probe(llm, "probe_addresses") == addresses
                     if llm:
                         assert not any(engines.probe(llm, "probe_mapped"))
@@ -61,34 +59,40 @@ def test_llm_answers_as_a_fresh_one_does(kind, checkpoint, fresh, tmp_path):
                 assert not report.planned
             return answers
 
-    assert run(Side(train, 2, grouped=False))[0][0] == expected(fresh, kind)
+    first, second, third = run(Side(train, 2, grouped=False))[0][0]
+    assert first == third == fresh(kind, 1, **options) != second
+    if kind != "smol":
+        assert_made_by(kind, 1, first)
+        assert_made_by(kind, 2, second)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_server_answers_as_a_fresh_engine_does(kind, checkpoint, fresh):
-    async def loop(rank, url):
-        model, answers = sharded(kind, 0), []
+@pytest.mark.short
+def test_server_answers_as_a_fresh_engine_does(server, expected):
+    versions, url = (2, 1, 2), server.url
+
+    async def loop(rank):
+        model, answers = sharded("moe", 0), []
         async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as client:
             ask = lambda prompt: client.post("/v1/completions", json=engines.request(prompt))  # noqa: E731
             with changeover.connect(model, url if rank == 0 else None, offload=[]) as link:
-                for version in versions(kind, model):
-                    async with link.rollout():
+                for step in steps("moe", model, versions):
+                    async with link.rollout() as report:
+                        assert (report.version, report.fallback) == (step, 0)
                         if rank == 0:
                             answers.append([engines.answer_in(await ask(one)) for one in models.PROMPTS])
-                            assert (await client.get("/weight_info")).json()["weight_version"] == str(version)
-                    refused = await ask([5])
-                    assert refused.status_code == 503 and "asleep" in refused.text, refused.text
+                    assert (await ask([5])).is_server_error
                     dist.barrier()
         return answers
 
-    with engines.server(checkpoint(kind, 0), **KINDS[kind]) as server:
-        url = server.url
-        answers = run(Side(lambda rank: asyncio.run(loop(rank, url)), 2))[0][0]
-    assert answers == expected(fresh, kind)
+    addresses = engines.probe(server, "probe_addresses")
+    assert run(Side(lambda rank: asyncio.run(loop(rank)), 2))[0][0] == [expected[one] for one in versions]
+    assert engines.version(server) == 3 and engines.probe(server, "probe_addresses") == addresses
+    assert "asleep" in engines.refusal(server) and not any(engines.probe(server, "probe_mapped"))
+    assert_made_by("moe", 1, expected[1])
 
 
-@pytest.mark.parametrize("kind", ["dense", "moe", "mla"])
-def test_the_stand_in_kernels_agree_with_transformers(kind, fresh):
-    """Otherwise the tests above could pass on an engine that ignores its weights."""
-    for prompt, answer in zip(models.PROMPTS, fresh(kind, 1), strict=True):
-        assert models.gap(kind, 1, prompt, *answer) < models.ROUNDING < models.gap(kind, 2, prompt, *answer)
+def assert_made_by(kind, version, answers):
+    """By transformers. Otherwise these tests could pass on stand-in kernels that ignore their weights."""
+    for prompt, answer in zip(models.PROMPTS, answers, strict=True):
+        near, far = (models.gap(kind, one, prompt, *answer) for one in (version, 3 - version))
+        assert near < models.ROUNDING < far

@@ -10,7 +10,8 @@ import torch
 
 from changeover.cli.grpo.job import Job
 from changeover.engines.local import Completion
-from changeover.engines.vllm import private
+from changeover.engines.vllm.client import served_version
+from changeover.engines.vllm.releases import HOOKS
 from changeover.errors import ChangeoverError, describe
 
 _DEFAULTS = {
@@ -67,15 +68,15 @@ class Generator:
                 for _ in given
             ]
             outputs = self.engine.generate(given, settings, use_tqdm=False)
-            version = self.engine.get_weight_version()
+            version = served_version(self.engine)
         except ChangeoverError:
             raise
         except Exception as error:
             raise ChangeoverError(f"vLLM couldn't generate ({describe(error)}).") from error
-        return [_completion(output, int(version) if version.isdecimal() else 0) for output in outputs]
+        return [_completion(output, version) for output in outputs]
 
     def close(self) -> None:
-        private.shut_down(self.engine)
+        self.engine.llm_engine.engine_core.shutdown()
 
 
 def _import_vllm(device: torch.device) -> Any:
@@ -87,8 +88,8 @@ def _import_vllm(device: torch.device) -> Any:
         from vllm.platforms import current_platform
     except ImportError as error:
         raise ChangeoverError(
-            f"vLLM can't be imported ({describe(error)}). Install vllm=={private.CHECKED[-1]}, or use "
-            "--engine local."
+            f"vLLM can't be imported ({describe(error)}). Install a release from {HOOKS.oldest} to "
+            f"{HOOKS.newest}, or use --engine local."
         ) from error
     if current_platform.device_type != device.type:
         raise ChangeoverError(

@@ -1,70 +1,78 @@
 """The weight-transfer backend "changeover", for programs that drive vLLM by its own update calls.
 
-`init_info` holds the fields of `LinkConfig`, and each `update_weights` is one `Receiver.receive`.
+`init_info` holds the fields of `LinkConfig`, and each `update_weights` is one whole sync. The engine core
+turns the calls into commands, since only it can deal with requests in flight.
 """
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
-from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
-from changeover.engines.base.messages import Command, LinkConfig, Verb
-from changeover.engines.base.rank import Rank
+from changeover.engines.base.messages import Answer, Command, LinkConfig
+from changeover.engines.vllm import worker
 from changeover.errors import ChangeoverError
+from changeover.transport.address import is_tcp
 
 
-@dataclass
-class NoInfo(WeightTransferUpdateInfo):
-    """The Sender says what it sends."""
+class Updates:
+    """Nothing changes outside `update_weights`, so a session that is never finished does no harm."""
+
+    def __init__(self) -> None:
+        self._config: LinkConfig | None = None
+        self._started = False
+
+    def command_for(self, method: str, *args: Any, **kwargs: Any) -> Command | None:
+        if method == "init_weight_transfer_engine":
+            self._config = _config_of(args[0] if args else kwargs.get("init_info"))
+            if not is_tcp(self._config.address):
+                os.makedirs(self._config.address, mode=0o700, exist_ok=True)
+            return Command("attach", self._config)
+        if method == "shutdown_weight_transfer_engine":
+            config, self._config, self._started = self._config, None, False
+            return None if config is None else Command("detach", config)
+        if method == "start_draft_weight_update":
+            raise ChangeoverError("A draft model is part of each update. Call start_weight_update.")
+        if method != "start_weight_update" and not self._started:
+            raise ChangeoverError(f"{method} is out of order. Call start_weight_update first.")
+        self._started = method != "finish_weight_update"
+        if method != "update_weights":
+            return None
+        if self._config is None:
+            self._started = False
+            raise ChangeoverError("The engine doesn't know the Sender yet. Call init_weight_transfer_engine.")
+        return Command("receive", self._config)
+
+    def result(self, answers: list[Answer]) -> list[None]:
+        """As with vLLM's own backends, a failure ends the session."""
+        self._started &= not any(answer.error for answer in answers)
+        return worker.results(answers)
 
 
-def terms_of(init_info: object) -> LinkConfig:
+def _config_of(init_info: object) -> LinkConfig:
     try:
-        terms = msgspec.convert(init_info, LinkConfig)
-        if not terms.address:
+        config = msgspec.convert(init_info, LinkConfig)
+        if not config.address:
             raise ValueError("`address` is missing")
     except (msgspec.ValidationError, ValueError) as error:
         raise ChangeoverError(
             f"init_info is wrong: {error!s:.200}. Give the Sender's directory as address, and optionally "
             "timeout, replica, frozen, in_flight and keep_cache."
         ) from None
-    return terms
+    return config
 
 
 class Backend(WeightTransferEngine):
-    init_info_cls, update_info_cls = LinkConfig, NoInfo
-    supports_draft_weight_update = False
-    rank: Rank | None = None
-    """Set before any call that comes through the engine core."""
-    _terms: LinkConfig | None = None
+    """What each worker builds for this name. Only a call that has gone around the engine core reaches it."""
 
-    def parse_init_info(self, init_dict: dict[str, Any]) -> LinkConfig:
-        return terms_of(init_dict)
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ChangeoverError(
+            "changeover's updates can't go straight to a worker. Make the calls on the LLM or the server."
+        )
 
-    def init_transfer_engine(self, init_info: LinkConfig) -> None:
-        os.makedirs(init_info.address, mode=0o700, exist_ok=True)
-        self._run("attach", init_info)
-        self._terms = init_info
-
-    def start_weight_update(self) -> None:
-        """Nothing changes until `update_weights`, so a session that is never finished does no harm."""
-
-    def receive_weights(self, update_info: NoInfo) -> None:
-        self._run("pause", self._terms)
-        self._run("receive", self._terms)
-
-    def finish_weight_update(self) -> None:
-        """`update_weights` has committed already."""
+    parse_init_info = parse_update_info = init_transfer_engine = trainer_send_weights = _refuse
+    start_weight_update = receive_weights = finish_weight_update = _refuse
 
     def shutdown(self) -> None:
-        if self._terms is not None:
-            self._run("detach", self._terms)
-        self._terms = None
-
-    def _run(self, verb: Verb, terms: LinkConfig | None) -> None:
-        if self.rank is None or terms is None:
-            raise ChangeoverError("The engine doesn't know the Sender yet. Call init_weight_transfer_engine.")
-        if error := self.rank.answer(Command(verb, terms)).error:
-            raise ChangeoverError(error)
+        """It holds nothing."""

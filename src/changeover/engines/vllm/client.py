@@ -1,20 +1,19 @@
 """The Channels to a `vllm.LLM` and to vLLM's server. Both use its `collective_rpc`. This needs no vLLM."""
 
-import time
-from concurrent.futures import wait
+import weakref
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from changeover.engines.base.client import Channel, in_background, silence
+from changeover.engines.base.client import Channel, PolledChannel, in_background
 from changeover.engines.base.messages import Answer, Command, decode_answers, encode
-from changeover.engines.vllm import private
-from changeover.engines.vllm.plugin import COMMAND, GREETING, REFUSAL
+from changeover.engines.vllm.plugin import COMMAND, GREETING, STATUS
+from changeover.engines.vllm.releases import HOOKS
 from changeover.errors import ChangeoverError, describe
 
 if TYPE_CHECKING:
     from changeover.engines.base.http import Server
 
 _PROBE_SECONDS = 30.0
-_POLL_SECONDS = 0.2
 
 
 def for_object(engine: object) -> Channel | None:
@@ -27,42 +26,44 @@ def for_server(server: "Server") -> Channel | None:
     return _ToServer(server) if ours else None
 
 
-class _Channel:
-    name: str
+class RpcChannel(PolledChannel, ABC):
+    """A Channel over any way to an engine's `collective_rpc`. A subclass sets `name` and supplies `rpc`."""
+
+    @abstractmethod
+    def rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
+        """The result of `collective_rpc(method, timeout, args)`. Raises ChangeoverError if it fails, or
+        hasn't come within `seconds`; `self.wait(future, seconds)` does that waiting."""
 
     def call(self, command: Command, seconds: float | None) -> list[Answer]:
         if command.verb == "attach":
             self._greet(seconds)
-        results = self._rpc(COMMAND, None, [encode(command)], seconds)
+        results = self.rpc(COMMAND, None, [encode(command)], seconds)
         answers = decode_answers(results[0]) if isinstance(results, list) and results else None
         if answers is None:
             raise ChangeoverError(f"{self.name} gave an answer that isn't changeover's: {results!r:.200}")
         return answers
 
     def _greet(self, seconds: float | None) -> None:
-        match self._rpc(*GREETING, [], seconds):
+        match self.rpc(*GREETING, [], seconds):
             case [dict() as greeting] if COMMAND in greeting:
                 if greeting[COMMAND] is not None:
-                    raise ChangeoverError(f"{self.name}: {greeting[COMMAND]!s:.500}")
+                    raise ChangeoverError(f"{self.name}: {greeting[COMMAND]!s:.2000}")
             case _:
                 raise ChangeoverError(
                     f"{self.name} hasn't loaded changeover's plugin. Install changeover in the engine's "
                     "environment, add it to VLLM_PLUGINS if that is set, and restart the engine. If it is "
-                    f"there already, see the engine's log: the checked release is {private.CHECKED[-1]}."
+                    f"there already, see the engine's log. It needs vLLM {HOOKS.oldest} or later."
                 )
 
-    def _rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
-        raise NotImplementedError
 
-
-class _ToServer(_Channel):
+class _ToServer(RpcChannel):
     def __init__(self, server: "Server") -> None:
         self._server, self.name = server, f"vLLM at {server.url}"
 
     def close(self) -> None:
         self._server.close()
 
-    def _rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
+    def rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
         reply = self._server.post(
             "/collective_rpc", {"method": method, "timeout": timeout, "args": args}, seconds
         )
@@ -75,35 +76,42 @@ class _ToServer(_Channel):
         return reply.body.get("results")
 
 
-class _ToObject(_Channel):
+class _ToObject(RpcChannel):
     name = "vLLM"
 
     def __init__(self, llm: Any) -> None:
-        self._llm, self._closings = llm, 0
+        self._llm = llm
 
-    def close(self) -> None:
-        self._closings += 1
+    def check_alive(self) -> None:
+        if getattr(getattr(self._llm.llm_engine.engine_core, "resources", None), "engine_dead", False):
+            raise ChangeoverError("vLLM has died. See its log, start it again, and connect again.")
 
-    def _greet(self, seconds: float | None) -> None:
-        super()._greet(seconds)
-        private.before_requests(self._llm, _admit)
-
-    def _rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
-        # vLLM's own wait has no deadline, and doesn't end when the engine dies.
-        start, closings = time.monotonic(), self._closings
+    def rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
         future = in_background(lambda: self._llm.collective_rpc(method, timeout, tuple(args)))
-        while not wait([future], _POLL_SECONDS).done:
-            waited = time.monotonic() - start
-            if private.has_died(self._llm):
-                raise ChangeoverError("vLLM has died. See its log, start it again, and connect again.")
-            if closings != self._closings or (seconds is not None and waited > seconds):
-                raise silence(self.name, seconds or round(waited))
+        self.wait(future, seconds)
         try:
             return future.result()
         except Exception as error:
             raise ChangeoverError(f"vLLM failed ({describe(error)}). See its log.") from error
 
+    def _greet(self, seconds: float | None) -> None:
+        super()._greet(seconds)
+        _ask_before_requests(self._llm)
 
-def _admit(llm: Any) -> None:
-    if (reason := llm.collective_rpc(REFUSAL)[0]) is not None:
-        raise ChangeoverError(reason)
+
+def served_version(llm: Any) -> int:
+    """That of the last sync, on any release."""
+    return int(llm.collective_rpc(STATUS)[0]["version"])
+
+
+def _ask_before_requests(llm: Any) -> None:
+    """`LLM.generate` would turn a refusal into empty outputs."""
+    reference = weakref.ref(llm)  # a cycle would keep the engine's processes alive after `del llm`
+
+    def add(*args: Any, **kwargs: Any) -> Any:
+        llm: Any = reference()
+        if (reason := llm.collective_rpc(STATUS)[0]["refusal"]) is not None:
+            raise ChangeoverError(reason)
+        return type(llm)._render_and_add_requests(llm, *args, **kwargs)
+
+    llm._render_and_add_requests = add

@@ -6,7 +6,7 @@ from types import FunctionType
 import torch
 from torch import nn
 
-from changeover.engines.vllm import private
+from changeover.engines.vllm import processing, releases
 from changeover.engines.vllm.snapshot import Snapshot, overwrite, same_view
 from changeover.errors import ChangeoverError, describe
 from changeover.layout.sandbox import same_bytes
@@ -18,8 +18,8 @@ _PERIOD = 1_000_003
 class Layer:
     def __init__(self, name: str, module: nn.Module, others: Collection[int], device: torch.device) -> None:
         self.name, self.module, self._others, self._device = name, module, others, device
-        self.built, self._fixed = private.as_built(module)
-        self._attention = private.is_attention(module)
+        self.built, self._fixed = processing.as_built(module)
+        self._attention = processing.is_attention(module)
         if self._attention:
             # Its KV scales become Python numbers, so they get no place to arrive in. The rest load in place.
             self._fixed |= self.built.keys() & module._parameters.keys()
@@ -27,14 +27,14 @@ class Layer:
         self.homes = {name: self._home(name) for name in self.built}
         """Views of live memory that can take the checkpoint's format. None where there is no room."""
         self.inlets = {
-            name: private.parameter_like(built, module, self._none(built))
+            name: processing.parameter_like(built, module, self._none(built))
             for name, built in self.built.items()
         }
         """What the loader sees. The objects last, so that a plan does; their memory comes and goes."""
 
     def pattern(self) -> tuple[object, ...]:
         """Equal for layers that processing treats alike."""
-        module, method = self.module, private.method_of(self.module)
+        module, method = self.module, processing.method_of(self.module)
         flags = [(key, value) for key, value in vars(module).items() if isinstance(value, bool | None)]
         tensors = [*self.built.items(), *module.named_parameters(recurse=False)]
         return type(module), type(method), *flags, *((n, t.dtype, t.shape, t.stride()) for n, t in tensors)
@@ -119,17 +119,17 @@ class Layer:
 
     def _prepare(self, values: dict[str, torch.Tensor]) -> None:
         self.unpack(
-            {n: private.parameter_like(self.built[n], self.module, data) for n, data in values.items()}
+            {n: processing.parameter_like(self.built[n], self.module, data) for n, data in values.items()}
         )
         if not self._attention:
-            private.forget_processing(self.module)
+            processing.forget_processing(self.module)
 
     def _process(self, dtype: torch.dtype) -> None:
         try:
             if self._attention:
-                self.module.process_weights_after_loading(dtype)  # type: ignore[operator]
+                releases.finish_attention(self.module, dtype)
             else:
-                private.method_of(self.module).process_weights_after_loading(self.module)
+                processing.method_of(self.module).process_weights_after_loading(self.module)
         except Exception as error:
             raise self._refusal(describe(error)) from error
 

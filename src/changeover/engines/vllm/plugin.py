@@ -1,44 +1,61 @@
-"""What vLLM runs at start in each of its processes. It must never keep an engine from starting."""
+"""What vLLM runs at start in each of its processes. It must never keep an engine from starting.
+
+It reads none of vLLM's source and checks no hook, which is left to the first command.
+"""
 
 import logging
-from collections.abc import Callable
+from functools import wraps
+from pkgutil import resolve_name
 from typing import Any
 
-from changeover.engines.vllm import private
+from changeover.engines.vllm.releases import ENGINE_CORE, FACTORY, HOOKS
 
 log = logging.getLogger("changeover")
 BACKEND = "changeover"
 COMMAND = "changeover"
 """As a method of `collective_rpc`, it takes a Command and gives every rank's Answer."""
-REFUSAL = "changeover_refusal"
-"""Gives the reason why a request would be refused now, or None."""
+STATUS = "changeover_status"
+"""Gives the `version` being served, the `refusal` that a request would get now, and whether a command is
+`holding` requests back."""
 GREETING = ("check_health", 86399.25)
 """A method and a timeout. An unknown method leaves a multi-process engine's replies out of step for good, so
 a client first asks in a way that vLLM without this plugin answers harmlessly."""
+TRANSFER_CALLS = (
+    "init_weight_transfer_engine",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "update_weights",
+    "finish_weight_update",
+    "shutdown_weight_transfer_engine",
+)
 
 
 def register() -> None:
     try:
-        private.install(BACKEND, _on_core, _on_worker)
+        _install(resolve_name(ENGINE_CORE))
     except Exception:
         log.exception("changeover's plugin can't hook into this vLLM, so it won't be able to drive it")
 
 
-def _on_core(core: Any, stock: Callable[[], Any], method: Any, timeout: Any, args: Any, kwargs: Any) -> Any:
-    if (method, timeout) == GREETING:
-        return [{COMMAND: private.unfit()}]
-    ours = method in private.TRANSFER_CALLS and private.backend_of(core) == BACKEND
-    if not ours and method not in (COMMAND, REFUSAL):
-        return stock()
-    from changeover.engines.vllm.gate import Gate
+def _install(engine_core: Any) -> None:
+    stock = engine_core.collective_rpc
+    if hasattr(stock, BACKEND):
+        return
 
-    gate = private.companion(core, lambda: Gate(private.Core(core)))
-    if ours:
-        return gate.transfer(method, args, kwargs or {})
-    return [gate.refusal] if method == REFUSAL else gate.command(args[0] if len(args) == 1 else None)
+    @wraps(stock)
+    def collective_rpc(core: Any, method: Any, timeout: Any = None, *rest: Any, **options: Any) -> Any:
+        if (method, timeout) == GREETING:
+            return [{COMMAND: HOOKS.misfit()}]
+        if method not in (COMMAND, STATUS) and not (method in TRANSFER_CALLS and _is_backend(core)):
+            return stock(core, method, timeout, *rest, **options)
+        from changeover.engines.vllm.core import serve
+
+        return serve(core, method, *rest, **options)
+
+    setattr(collective_rpc, BACKEND, True)
+    engine_core.collective_rpc = collective_rpc
+    resolve_name(FACTORY).register_engine(BACKEND, "changeover.engines.vllm.backend", "Backend")
 
 
-def _on_worker(worker: Any, *call: Any) -> str:
-    from changeover.engines.vllm.rank import serve
-
-    return serve(worker, *call)
+def _is_backend(core: Any) -> bool:
+    return getattr(getattr(core.vllm_config, "weight_transfer_config", None), "backend", None) == BACKEND

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from changeover.engines.vllm.private import NOT_STATE
+from changeover.engines.vllm.releases import NOT_STATE
 from changeover.errors import ChangeoverError
 from changeover.layout.attributes import items_of
 

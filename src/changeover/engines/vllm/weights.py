@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from changeover.engines.vllm import private
+from changeover.engines.vllm import processing, releases
 from changeover.engines.vllm.layer import Layer
 from changeover.errors import ChangeoverError, some
 from changeover.layout.inventory import matches, walk
@@ -33,6 +33,8 @@ class Weights:
         self._repacked: list[Layer] | None = None
         self._attention: list[Layer] = []
         self._written: list[Layer] = []
+        for model in [target] if draft is None else [target, draft]:
+            processing.refuse_own_steps(model)
 
     def __call__(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if self._draft is None:
@@ -50,7 +52,7 @@ class Weights:
     def study(self) -> list[Layer]:
         """The layers that need repacking. The first call needs the weights awake, and changes nothing."""
         if self._repacked is None:
-            with private.as_when_loading(self._config, self._device), self._loadable():
+            with processing.as_when_loading(self._config, self._device), self._loadable():
                 self._repacked, self._attention = self._sort_layers()
         return self._repacked
 
@@ -59,9 +61,9 @@ class Weights:
         """If the block succeeds, what it wrote is repacked. Nothing live is written before it."""
         repacked = self.study()
         try:
-            with private.configured(self._config), self._loadable(), self._as_built(repacked):
+            with releases.SET_CONFIG.get()(self._config), self._loadable(), self._as_built(repacked):
                 yield
-            with private.as_when_loading(self._config, self._device):
+            with processing.as_when_loading(self._config, self._device):
                 for layer in (*self._written, *self._attention):
                     layer.repack(self._config.model_config.dtype)
         finally:
@@ -71,7 +73,7 @@ class Weights:
     def review(self, sources: Sources) -> Iterable[str]:
         """See `sync.destination.Reviewer`."""
         for name, parameter in self.module.named_parameters():
-            wanted = private.unpadded(parameter)
+            wanted = processing.unpadded(parameter)
             arriving = sources(parameter) if wanted < parameter.numel() else None
             if arriving is not None and (found := sum(arriving.values())) < wanted:
                 raise ChangeoverError(
@@ -106,11 +108,11 @@ class Weights:
         """The storages that every sync fills, by their parameters' names."""
         found, kept = {}, set()
         for prefix, module in self._modules().items():
-            if private.is_attention(module):
+            if processing.is_attention(module):
                 continue  # its parameters are small, or views of another layer's
             prefix += "." if prefix else ""
             own = dict(module.named_parameters(recurse=False))
-            if any(matches(prefix + name, frozen) for name in (*own, *private.as_built(module)[0])):
+            if any(matches(prefix + name, frozen) for name in (*own, *processing.as_built(module)[0])):
                 kept |= {parameter.untyped_storage().data_ptr() for parameter in own.values()}
                 continue
             for name, parameter in own.items():
@@ -120,14 +122,15 @@ class Weights:
 
     def _sort_layers(self) -> tuple[list[Layer], list[Layer]]:
         modules = self._modules()
-        methods = {id(private.method_of(module)) for module in modules.values()}
+        methods = {id(processing.method_of(module)) for module in modules.values()}
         others = {id(module) for module in modules.values()} - methods
         plain: dict[Hashable, bool] = {}
         repacked, attention = [], []
         for name, module in modules.items():
-            if private.is_attention(module):
-                attention.append(Layer(name, module, others, self._device))
-            elif private.method_of(module) is not None:
+            if processing.is_attention(module):
+                if processing.derives_weights(module):
+                    attention.append(Layer(name, module, others, self._device))
+            elif processing.method_of(module) is not None:
                 layer = Layer(name, module, others, self._device)
                 if (pattern := layer.pattern()) not in plain:
                     plain[pattern] = layer.is_plain(self._config.model_config.dtype)
@@ -143,7 +146,7 @@ class Weights:
         return {name: module for module, name in first.items()}
 
     def _loadable(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._draft is None else private.loadable(self._draft)
+        return nullcontext() if self._draft is None else releases.loadable(self._draft)
 
     @contextmanager
     def _as_built(self, repacked: list[Layer]) -> Iterator[None]:
@@ -167,13 +170,11 @@ class Weights:
 
 
 def _load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    _zero_padding(model)
+    model.load_weights(weights)
+
+
+def _zero_padding(model: nn.Module) -> None:
     for parameter in model.parameters():
-        if private.unpadded(parameter) < parameter.numel():
+        if processing.unpadded(parameter) < parameter.numel():
             parameter.data.zero_()
-    try:
-        model.load_weights(weights)
-    except ValueError as error:
-        if not str(error).startswith(private.UNKNOWN_NAME):
-            raise
-        # This kind tells the tracer that the name may be a tied tensor's second, which needs no taker.
-        raise KeyError(str(error).partition(". ")[0]) from None

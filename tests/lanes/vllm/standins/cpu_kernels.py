@@ -44,14 +44,12 @@ def latent_attention(output, query, cache, scale, block_table, seq_lens):
         ]
 
 
-def pack_experts(weight, isa):
+def pack_experts(weight, output, isa):
     """The same shape, with other bytes. Packing twice doesn't undo it."""
-    return weight.roll(1, dims=1)
+    output.copy_(weight.roll(1, dims=1))
 
 
-def experts(
-    output, hidden, w13, w2, w13_bias, w2_bias, weights, chosen, activation, isa, skip_weighted=False
-):
+def experts(output, hidden, w13, w2, w13_bias, w2_bias, weights, chosen, skip_weighted, activation, isa):
     assert activation == "silu" and w13_bias is None and not skip_weighted
     total = torch.zeros(hidden.shape)
     for expert in chosen.unique().tolist():
@@ -89,12 +87,12 @@ def install(ops):
     torch.ops._C.fused_gumbel_argmax = sample
     torch.ops._C.static_scaled_fp8_quant = to_fp8
     torch.ops._C.gelu_new = lambda output, x: output.copy_(F.gelu(x, approximate="tanh"))
+    torch.ops._C.prepack_moe_weight = pack_experts
+    torch.ops._C.cpu_fused_moe = experts
     ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = attention
     ops.mla_decode_kvcache_cpu = latent_attention
-    ops.cpu_prepack_moe_weight = pack_experts
-    ops.cpu_fused_moe = experts
     ops._supports_onednn = False  # which leaves linear layers as they are on a GPU; one test turns it on
     ops.create_onednn_mm = Matmul
     ops.onednn_mm = lambda matmul, x, bias: matmul.run(x) if bias is None else matmul.run(x) + bias

@@ -18,6 +18,11 @@ def prepare_torch(_):
     sys.modules["transformers.models.pixtral.image_processing_pixtral"] = unused
 
 
+def choose_cpu(platforms):
+    """Older releases go by the wheel's name."""
+    platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
+
+
 def fork_when_safe(system_utils):
     """On a CPU vLLM always spawns, and each of an engine's processes then imports it all again."""
     os.register_at_fork(after_in_child=gc.freeze)  # or every sleep and wake would walk all that was imported

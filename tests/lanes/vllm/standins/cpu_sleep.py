@@ -2,7 +2,8 @@
 
 vLLM's CPU worker ignores sleep. Here, as on a GPU, whatever is allocated under a tag loses its contents
 unless vLLM backs it up. Unmapping fills memory with NaN, and until it is mapped again, touching any of its
-whole pages ends the process, as an illegal address does on a GPU.
+whole pages ends the process, as an illegal address does on a GPU. Mapping or unmapping an allocation
+twice is an error, as it is for the driver.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _pooled = []
+unmapped = set()
 _libc = ctypes.CDLL(None)
 
 
@@ -59,7 +61,14 @@ def _protect(handle, access):
         assert _libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), access) == 0
 
 
-def _unmap(handle):
+def _map(*handle):
+    unmapped.remove(handle[2])
+    _protect(handle, mmap.PROT_READ | mmap.PROT_WRITE)
+
+
+def _unmap(*handle):
+    assert handle[2] not in unmapped
+    unmapped.add(handle[2])
     ctypes.memset(handle[2], 0xFF, handle[1])
     _protect(handle, 0)
 
@@ -71,15 +80,16 @@ def install(cpu_worker):
 
     cumem.cumem_available = True
     cumem.libcudart = SimpleNamespace(cudaMemcpy=ctypes.memmove)
-    cumem.create_and_map = lambda handle: _protect(handle, mmap.PROT_READ | mmap.PROT_WRITE)
-    cumem.unmap_and_release = _unmap
+    cumem.python_create_and_map, cumem.python_unmap_and_release = _map, _unmap
     vllm.device_allocator.get_mem_allocator_instance = allocator = cumem.CuMemAllocator.get_instance
-    torch.accelerator.get_memory_info = lambda *device: (1 << 34, 1 << 35)
+    sys.modules["vllm.v1.worker.gpu_worker"].get_mem_allocator_instance = allocator
+    torch.accelerator.get_memory_info = torch.cuda.mem_get_info = lambda *device: (1 << 34, 1 << 35)
 
     def pool(worker, tag):
         pooled = worker.model_config.enable_sleep_mode and tag in ("weights", "kv_cache")
         return _pool(allocator(), tag) if pooled else nullcontext()
 
     worker = cpu_worker.CPUWorker
-    del worker.sleep, worker.wake_up, worker.discard
+    for name in {"sleep", "wake_up", "discard"} & vars(worker).keys():
+        delattr(worker, name)
     worker._maybe_get_memory_pool_context = pool

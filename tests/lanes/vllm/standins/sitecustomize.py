@@ -20,7 +20,9 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 _AFTER_IMPORT = {
     "vllm": ("cpu_platform", "prepare_torch"),
+    "vllm.platforms": ("cpu_platform", "choose_cpu"),
     "vllm._custom_ops": ("cpu_kernels", "install"),
+    "vllm._cpu_ops": ("cpu_kernels", "install"),
     "vllm.utils.system_utils": ("cpu_platform", "fork_when_safe"),
     "vllm.distributed.device_communicators.shm_broadcast": ("cpu_platform", "wait_without_spinning"),
     "vllm.model_executor.models.registry": ("cpu_platform", "inspect_in_process"),

@@ -1,0 +1,261 @@
+"""Every name of vLLM's that changeover relies on, and what differs between its releases.
+
+Importing this needs neither vLLM nor torch. A hook is true if the installed release has it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Set
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from changeover.engines.base.hooks import Hooks
+
+HOOKS = Hooks("vllm", "vLLM", oldest="0.24.0", newest="0.36.0")
+DRAFTS = "draft models"
+need, members = HOOKS.need, HOOKS.members
+
+# The plugin and the front end
+
+ENGINE_CORE = "vllm.v1.engine.core:EngineCore"
+FACTORY = "vllm.distributed.weight_transfer.factory:WeightTransferEngineFactory"
+need(f"{ENGINE_CORE}.collective_rpc(method, timeout, args, kwargs)")
+need(f"{FACTORY}.register_engine")
+need("vllm.distributed.weight_transfer.base:WeightTransferEngine")
+members("vllm.entrypoints.llm:LLM", "collective_rpc llm_engine _render_and_add_requests")
+need("vllm.v1.engine.llm_engine:LLMEngine.engine_core")
+members("vllm.v1.engine.core_client", "MPClient.resources MPClient.shutdown BackgroundResources.engine_dead")
+
+# Settings
+
+members(
+    "vllm.config:VllmConfig",
+    "model_config parallel_config offload_config quant_config speculative_config weight_transfer_config",
+)
+members("vllm.config:ModelConfig", "dtype enable_sleep_mode")
+members(
+    "vllm.config:ParallelConfig", "world_size data_parallel_size enable_eplb distributed_executor_backend"
+)
+members("vllm.config.offload", "OffloadConfig.uva UVAOffloadConfig.cpu_offload_gb")
+members("vllm.config.offload", "OffloadConfig.prefetch PrefetchOffloadConfig.offload_group_size")
+need("vllm.config:WeightTransferConfig.backend")
+members("vllm.model_executor.layers.quantization.fp8:Fp8Config", "get_name weight_block_size")
+_SLEEP_BACKEND = need("vllm.config:ModelConfig.sleep_mode_backend", since="0.25")
+_PRESERVED = need("vllm.config:ModelConfig.sleep_preserve_parameter_names", since="0.31")
+
+
+def sleep_backend(model_config: Any) -> str:
+    return _SLEEP_BACKEND.of(model_config) if _SLEEP_BACKEND else "cumem"
+
+
+def preserved_in_sleep(model_config: Any) -> list[str]:
+    return list(_PRESERVED.of(model_config)) if _PRESERVED else []
+
+
+# The engine core
+
+CORE_PROCESS = need("vllm.v1.engine.core:EngineCoreProc")
+MESSAGES = need("vllm.v1.engine:EngineCoreRequestType")
+STATUSES = need("vllm.v1.request:RequestStatus")
+_REASONS = need("vllm.v1.engine:FinishReason")
+members(
+    ENGINE_CORE,
+    "vllm_config scheduler model_executor step_fn pause_scheduler(mode,clear_cache) resume_scheduler "
+    "is_scheduler_paused reset_prefix_cache(reset_running_requests,reset_connector) reset_encoder_cache",
+)
+members(
+    f"{ENGINE_CORE}Proc",
+    "has_work input_queue _handle_client_request _idle_state_callbacks _send_abort_outputs "
+    "_send_finish_outputs_to_client",
+)
+members("vllm.v1.engine", "FinishReason.ERROR")
+members("vllm.v1.engine:EngineCoreRequestType", "ADD ABORT WAKEUP")
+members("vllm.v1.request", "Request.request_id Request.client_index RequestStatus.FINISHED_ABORTED")
+members(
+    "vllm.v1.core.sched.interface:SchedulerInterface",
+    "finish_requests get_request_counts has_unfinished_requests",
+)
+members("vllm.v1.executor.abstract:Executor", "collective_rpc(method,args) sleeping_tags is_sleeping")
+_SET_VERSION = need(f"{ENGINE_CORE}.set_weight_version", since="0.27")
+_HANDSHAKE = need(f"{ENGINE_CORE}._set_kv_connector_handshake_metadata", since="0.33")
+_WITH_ERROR = need(f"{ENGINE_CORE}Proc._send_finish_outputs_to_client(error)", since="0.33")
+_REQUEST_ERROR = need("vllm.outputs:RequestError", since="0.33")
+
+
+def set_version(core: Any, version: int) -> None:
+    if _SET_VERSION:
+        _SET_VERSION.of(core)(str(version))
+
+
+def refuse(core: Any, request: Any, reason: str) -> bool:
+    """Whether the reason went with it. Otherwise the client learns only that the request has failed."""
+    error = [_REQUEST_ERROR.get()("changeover", reason, True)] if _WITH_ERROR else []
+    core._send_finish_outputs_to_client(
+        [request.request_id], request.client_index, _REASONS.get().ERROR, *error
+    )
+    return bool(error)
+
+
+def set_sleeping(executor: Any, tags: Set[str]) -> None:
+    """The executor ignores calls to sleep and wake that don't fit what it believes."""
+    executor.sleeping_tags = set(tags)
+    if "is_sleeping" in vars(executor):  # it became a property
+        executor.is_sleeping = bool(tags)
+
+
+def announce_cache(core: Any) -> None:
+    """KV connectors learn where the cache is now."""
+    if _HANDSHAKE:
+        _HANDSHAKE.of(core)()
+
+
+# A worker and its memory
+
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_CUMEM = "vllm.device_allocator.cumem"
+need("vllm.v1.worker.worker_base:WorkerWrapperBase.worker")
+members(
+    _WORKER,
+    "rank device vllm_config model_runner check_health get_model sleep(level) wake_up(tags) reload_weights "
+    "init_weight_transfer_engine(init_info) start_weight_update update_weights finish_weight_update",
+)
+ALLOCATOR = need("vllm.device_allocator:get_mem_allocator_instance")
+members(f"{_CUMEM}:CuMemAllocator", "pointer_to_data sleep(offload_tags)")
+members("vllm.device_allocator:AllocationData", "handle tag cpu_backup_tensor")
+DISCARD = need(f"{_WORKER}.discard(tags)", since="0.31")
+_IS_ASLEEP = need("vllm.device_allocator:AllocationData.is_asleep", since="0.25")
+_MAP = need(f"{_CUMEM}:create_and_map", until="0.25")
+_UNMAP = need(f"{_CUMEM}:unmap_and_release", until="0.25")
+_SAVED_BUFFERS = need(f"{_WORKER}._sleep_saved_buffers", until="0.34")
+_AFTER_UPDATE = need(
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.on_target_weights_replaced",
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.reset_lora_state",
+    since="0.28",
+)
+
+
+def track_allocations(allocator: Any, asleep: Set[str]) -> None:
+    """Give every allocation an `is_asleep`, if the allocator doesn't. `asleep` has the tags that are."""
+    if _IS_ASLEEP:
+        return
+    for data in allocator.pointer_to_data.values():
+        data.is_asleep = data.tag in asleep
+        type(data).is_asleep = False  # for those that come later
+
+    def noting(stock: Callable[[Any], None], is_asleep: bool) -> Callable[[Any], None]:
+        def call(handle: Any) -> None:
+            stock(handle)
+            if (data := allocator.pointer_to_data.get(handle[2])) is not None:
+                data.is_asleep = is_asleep
+
+        return call
+
+    module: Any = inspect.getmodule(type(allocator))
+    module.create_and_map, module.unmap_and_release = noting(_MAP.get(), False), noting(_UNMAP.get(), True)
+
+
+def forget_saved_buffers(worker: Any) -> None:
+    """Older workers write them back at the next wake of any tag, even into weights that have no memory."""
+    if _SAVED_BUFFERS:
+        _SAVED_BUFFERS.of(worker).clear()
+
+
+def after_update(worker: Any) -> None:
+    """As vLLM's own updates end: by unloading LoRA adapters, or renewing what a draft derives."""
+    if _AFTER_UPDATE:
+        _AFTER_UPDATE.of(worker.model_runner)()
+
+
+# Draft models
+
+_HEADS = "vllm.model_executor.layers.quantization.online.lm_head"
+need("vllm.config:SpeculativeConfig.method", feature=DRAFTS)
+_GET_DRAFT = need(f"{_WORKER}.get_draft_model", since="0.26", feature=DRAFTS)
+need("vllm.v1.worker.gpu_model_runner:GPUModelRunner.drafter", until="0.26", feature=DRAFTS)
+need("vllm.v1.worker.gpu.model_runner:GPUModelRunner.speculator", until="0.26", feature=DRAFTS)
+need("vllm.compilation.breakable_cudagraph:BreakableCUDAGraphWrapper.unwrap", until="0.26", feature=DRAFTS)
+_SHARE_HEADS = need(f"{_HEADS}:share_source_lm_heads", since="0.33", feature=DRAFTS)
+_RESTORE_HEADS = need(f"{_HEADS}:restore_quantized_lm_heads(refresh)", since="0.33", feature=DRAFTS)
+_PARTIAL_MTP = need(
+    "vllm.model_executor.model_loader.mtp_validation:disable_mtp_completeness_check",
+    since="0.27",
+    until="0.34",
+    feature=DRAFTS,
+)
+
+
+def draft_of(worker: Any) -> Any:
+    if worker.vllm_config.speculative_config is None:
+        return None
+    HOOKS.require(DRAFTS)
+    if _GET_DRAFT:
+        return _GET_DRAFT.of(worker)()
+    runner = worker.model_runner
+    drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+    model: Any = getattr(drafter, "model", None)
+    return model.unwrap() if hasattr(type(model), "unwrap") else model
+
+
+@contextmanager
+def loadable(draft: Any) -> Iterator[None]:
+    """The draft with its target's head in place of any quantised copy, and content with part of a layer."""
+    with ExitStack() as stack:
+        if _SHARE_HEADS:
+            _SHARE_HEADS.get()(draft)
+            stack.callback(_RESTORE_HEADS.get(), draft, refresh=False)
+        if _PARTIAL_MTP:
+            stack.enter_context(_PARTIAL_MTP.get()())
+        yield
+
+
+# Layers, and their processing after loading
+
+_LAYERS, _RELOAD = "vllm.model_executor.layers", "vllm.model_executor.model_loader.reload"
+STEP = "process_weights_after_loading"
+SET_CONFIG = need("vllm.config:set_current_vllm_config")
+SET_DTYPE = need("vllm.utils.torch_utils:set_default_torch_dtype")
+LAYER_INFO = need(f"{_RELOAD}.layerwise:get_layerwise_info")
+ORIGINAL_LOADER = need(f"{_RELOAD}.layerwise:_get_original_loader")
+UNRECORDED = need(f"{_RELOAD}.meta:SKIP_TENSORS")
+RESTORE_REFERENCES = need(f"{_RELOAD}.sanitize:restore_layer_refs")
+ATTENTION = need(f"{_LAYERS}.attention:Attention")
+ATTENTION_KERNEL = need("vllm.v1.attention.backend:AttentionImplBase")
+ANY_ATTENTION = need(f"{_LAYERS}.attention_layer_base:AttentionLayerBase")
+ENCODER_ATTENTION = need(f"{_LAYERS}.attention:MMEncoderAttention")
+members(f"{_LAYERS}.attention:Attention", f"impl {STEP}")
+need(f"vllm.v1.attention.backend:AttentionImplBase.{STEP}")
+need(f"{_RELOAD}.types:LayerReloadingInfo.restore_metadata")
+need(f"{_LAYERS}.linear:LinearBase.quant_method")
+need("vllm.model_executor.parameter:BasevLLMParameter.weight_loader")
+need("vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.base_layer")
+need(f"{_LAYERS}.fused_moe.fused_moe_method_base:FusedMoEMethodBase.moe_kernel")
+need(f"{_LAYERS}.fused_moe.fused_moe_modular_method:FusedMoEModularMethod.old_quant_method")
+need(f"{_LAYERS}.quantization.base_config:QuantizeMethodBase.{STEP}")
+_METHOD = need(f"{_LAYERS}.quantization.base_config:QuantizeMethodBase")
+_HPC = need(f"{_LAYERS}.hpc.hpc_module:HpcModule", since="0.25", until="0.34")
+_ANY_STEP = need("vllm.model_executor.model_loader.weight_utils:finalize_model_weights", since="0.34")
+need(f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner._fse_fuse_gate", since="0.34")
+
+# No class defines the names below. Some layers are given them, and they are read only where they are found.
+ONCE_FLAGS = ("_already_called_process_weights_after_loading", "_zentorch_processed_weights", "processed")
+"""A layer, or its method, that has one of these skips its processing."""
+UNPADDED = "weight_loader_numel"
+DERIVED = frozenset(
+    {"_combined_gate_weight", "_wp_fp32", "_stable_full_lm_head_weight", "_ll_weights", "_transformed_l1"}
+)
+"""See base/derived.py."""
+NOT_STATE = ("vllm.config", "vllm.distributed", "vllm.platforms", "transformers", "logging", "threading")
+"""Objects from these packages lead from a layer to the rest of the program."""
+
+
+def has_own_step(module: Any, *, is_model: bool) -> bool:
+    """Whether vLLM lets this module, which isn't attention, do anything that it likes after loading."""
+    if not hasattr(type(module), STEP) or isinstance(module, _METHOD.get()):
+        return False
+    if _ANY_STEP:
+        return bool(getattr(module, "_fse_fuse_gate", True))  # without it, an MoE runner's step is empty
+    return is_model or (bool(_HPC) and isinstance(module, _HPC.get()))
+
+
+def finish_attention(layer: Any, dtype: Any) -> None:
+    step = getattr(layer, STEP)
+    step(*[dtype][: len(inspect.signature(step).parameters)])  # newer layers know their dtype
