@@ -1,10 +1,13 @@
+"""`engines` is imported late, because it prepares its process for a CPU, and test_gpu.py runs without it."""
+
 import multiprocessing
 from functools import cache, partial
 
 import pytest
 
 import changeover
-from tests.lanes.vllm import engines, models
+from tests.lanes.vllm import models
+from tests.lanes.vllm.release import has
 from tests.support import processes  # noqa: F401  (it sets a list of its own, which ours must follow)
 
 multiprocessing.set_forkserver_preload(
@@ -25,7 +28,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    unfit = [one for one in items if not all(engines.has(*mark.args) for mark in one.iter_markers("needs"))]
+    unfit = [one for one in items if not all(has(*mark.args) for mark in one.iter_markers("needs"))]
     items[:] = [item for item in items if item not in unfit]
     config.hook.pytest_deselected(items=unfit)
 
@@ -39,6 +42,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def fresh(checkpoint):
     """fresh(kind, version) is what an engine answers that was started on those weights and never synced."""
+    from tests.lanes.vllm import engines
 
     @cache
     def answers(kind, version, **options):
@@ -56,6 +60,8 @@ def expected(fresh):
 
 @pytest.fixture(scope="session")
 def shared_server(checkpoint, expected):
+    from tests.lanes.vllm import engines
+
     flags = ["--enable-prompt-tokens-details", '--weight-transfer-config={"backend": "changeover"}']
     with engines.server(checkpoint("moe", 0), *flags, max_model_len=models.ENDLESS + 100) as server:
         yield server

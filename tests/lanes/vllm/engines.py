@@ -5,10 +5,8 @@ import multiprocessing
 import os
 import sys
 import threading
-import time
 from contextlib import contextmanager
 from importlib import import_module
-from pkgutil import resolve_name
 
 import httpx
 import psutil
@@ -16,7 +14,9 @@ import vllm
 import vllm.entrypoints.cli.main
 import vllm.v1.worker.cpu_worker
 
+from tests.lanes.vllm.completions import TOKENS, answer_in, is_up, request, until
 from tests.lanes.vllm.models import PROMPTS
+from tests.lanes.vllm.release import has
 from tests.support.ports import free_port
 
 # What each of an engine's processes would otherwise import for itself.
@@ -33,15 +33,6 @@ OPTIONS = {
     "generation_config": "vllm",
     "worker_extension_cls": "tests.lanes.vllm.probes.Probes",
 }
-TOKENS = 8
-
-
-def has(name):
-    """Whether this release of vLLM does."""
-    try:
-        return bool(resolve_name(name))
-    except (ImportError, AttributeError):
-        return False
 
 
 @contextmanager
@@ -70,13 +61,6 @@ def answers(engine, prompts=PROMPTS):
     ]
 
 
-def request(prompt, tokens=TOKENS, **more):
-    return {
-        "prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": 0, "ignore_eos": True,
-        "return_token_ids": True, **more,
-    }  # fmt: skip
-
-
 def refusal(server):
     """Why a request has failed. Older servers can't tell the client."""
     response = server.post("/v1/completions", json=request([5]))
@@ -95,12 +79,6 @@ def version(engine):
     if isinstance(engine, httpx.Client):
         return int(engine.get("/weight_info").json()["weight_version"])
     return int(engine.get_weight_version())
-
-
-def answer_in(response):
-    assert response.status_code == 200, response.text
-    choice = response.json()["choices"][0]
-    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 
 class Stream(threading.Thread):
@@ -134,13 +112,6 @@ class Stream(threading.Thread):
         return self.reason
 
 
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-
-
 def _serve(arguments, environment):
     os.environ.update(environment)
     sys.argv = ["vllm", "serve", *arguments]
@@ -161,7 +132,7 @@ def server(folder, *flags, environment=None, **options):
     url, limits = f"http://127.0.0.1:{port}", httpx.Limits(max_keepalive_connections=0)
     try:
         with httpx.Client(base_url=url, timeout=120, trust_env=False, limits=limits) as client:
-            until(lambda: not process.is_alive() or _is_up(client), 240)
+            until(lambda: not process.is_alive() or is_up(client), 240)
             assert process.is_alive(), "the server didn't start"
             client.url = url
             yield client
@@ -172,13 +143,6 @@ def server(folder, *flags, environment=None, **options):
         process.kill()
         for member in psutil.wait_procs(family, timeout=0)[1]:
             member.kill()
-
-
-def _is_up(client):
-    try:
-        return client.get("/health").status_code == 200
-    except httpx.TransportError:
-        return False
 
 
 def probe(engine, method, *args):

@@ -57,11 +57,11 @@ def checkpoint(root, kind, version):
             save_file(
                 {n.replace(*tower): t for n, t in tensors(folder).items()}, folder / "model.safetensors"
             )
-        _text_processor(kind).save_pretrained(folder)
+        text_processor(kind).save_pretrained(folder)
     return str(folder)
 
 
-def _text_processor(kind):
+def text_processor(kind):
     if kind == "smol":
         return transformers.AutoTokenizer.from_pretrained(SMOL)
     words = {"<image>" if number == 3 else f"w{number}": number for number in range(SMALL["vocab_size"])}

@@ -41,6 +41,7 @@ CASES = [
     Case("qwen3_moe", {"moe_intermediate_size": 48}, variant="experts padded for the kernel"),
     Case("deepseek_v3", LATENT, EP, variant="expert parallel"),
     Case("qwen3_moe", options={"gpu_layout": "FLASHINFER_CUTLASS"}, variant="experts in FlashInfer's layout"),
+    Case("qwen3_moe", options={"triton": True}, variant="experts for Triton's kernel"),
     Case("llama", options={"quantization": "fp8"}, variant="quantised to FP8 by vLLM"),
     BlockFP8("qwen3_moe", variant="block FP8"),
     BlockFP8("deepseek_v3", LATENT, variant="block FP8"),
@@ -77,16 +78,16 @@ def _fuse_shared_experts(fused):
     expert_map_manager.init_aiter_topK_meta_data = lambda **sizes: None
 
 
-def _use_triton_for_fp8():
-    """A CPU's block-FP8 kernels need AMX. These are a GPU's, and only their processing of weights runs."""
-    from vllm.model_executor.kernels import linear
-    from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
-    from vllm.model_executor.layers.quantization import fp8
+def _use_triton_for_experts(wanted):
+    """A GPU's usual kernel. Only its processing of weights runs."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
 
-    kernel, backend = linear.TritonFp8BlockScaledMMKernel, oracle.Fp8MoeBackend.TRITON
-    kernel.is_supported = classmethod(lambda *args, **kwargs: (True, None))
-    linear._POSSIBLE_FP8_BLOCK_KERNELS[linear.PlatformEnum.CPU] = [kernel]
-    fp8.select_fp8_moe_backend = lambda **_: (backend, oracle.backend_to_kernel_cls(backend)[0])
+    backend = oracle.UnquantizedMoeBackend.TRITON
+    kernels = oracle.backend_to_kernel_cls(backend)
+    chosen = backend, kernels[0] if isinstance(kernels, list) else kernels
+    select = oracle.select_unquantized_moe_backend
+    method.select_unquantized_moe_backend = (lambda **_: chosen) if wanted else select
 
 
 def load(folder, options):
@@ -104,6 +105,7 @@ def load(folder, options):
 
     options = dict(options)
     layout, fused = options.pop("gpu_layout", None), options.pop("fuse_shared", False)
+    triton = options.pop("triton", False)
     config = EngineArgs(
         model=folder, model_impl="vllm", tensor_parallel_size=RANKS, skip_tokenizer_init=True,
         enforce_eager=True, max_model_len=128, use_tqdm_on_load=False, **options,
@@ -119,7 +121,7 @@ def load(folder, options):
             _place["experts"] = config.model_config.is_moe
         ensure_model_parallel_initialized(RANKS, 1)
         _use_layout(layout)
-        _use_triton_for_fp8()
+        _use_triton_for_experts(triton)
         _fuse_shared_experts(fused)
         model = get_model(vllm_config=config)
     assert not fused or not any("shared_experts" in name for name, _ in model.named_parameters())

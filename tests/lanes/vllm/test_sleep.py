@@ -7,9 +7,10 @@ import pytest
 import changeover
 from tests.lanes.vllm import engines
 from tests.lanes.vllm.models import PROMPTS
+from tests.lanes.vllm.release import has
 from tests.support.processes import fails
 
-SLEEPS_HALF_AWAKE = engines.has("vllm.v1.executor.abstract:Executor.discard")
+SLEEPS_HALF_AWAKE = has("vllm.v1.executor.abstract:Executor.discard")
 
 
 def post(server, route, **params):

@@ -67,6 +67,7 @@ class WorkerAdapter(EngineAdapter):
     def release(self, tags: set[str], *, keep_weights: bool) -> None:
         if self.keeps_weights:
             return
+        self._wait_for_device()
         if WEIGHTS in tags:
             self._sleep(1 if keep_weights else 2)
         elif releases.DISCARD:
@@ -91,13 +92,18 @@ class WorkerAdapter(EngineAdapter):
 
     @contextmanager
     def updating(self, config: LinkConfig, wrote: Callable[[], bool]) -> Iterator[None]:
+        self._wait_for_device()
         with self._weights.unpacked():
             yield
         releases.after_update(self._worker)
+        self._wait_for_device()
+        if self._device.type == "cuda" and self._weights.study():
+            torch.cuda.empty_cache()  # the KV cache may be about to need what repacking borrowed
+
+    def _wait_for_device(self) -> None:
+        """An idle engine may still have kernels queued, such as a draft's, which older releases ignore."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-            if self._weights.study():
-                torch.cuda.empty_cache()  # the KV cache may be about to need what repacking borrowed
 
     def _sleep(self, level: int) -> None:
         pool = self._pool

@@ -39,6 +39,13 @@ class Layer:
         tensors = [*self.built.items(), *module.named_parameters(recurse=False)]
         return type(module), type(method), *flags, *((n, t.dtype, t.shape, t.stride()) for n, t in tensors)
 
+    def is_loadable(self) -> bool:
+        """Whether its parameters still have the classes and attributes that its loader relies on."""
+        pairs = ((built, self.module._parameters.get(name)) for name, built in self.built.items())
+        return all(
+            type(live) is type(built) and vars(built).keys() <= vars(live).keys() for built, live in pairs
+        )
+
     def provide(self) -> None:
         for name, inlet in self.inlets.items():
             home = self.homes[name]
@@ -97,6 +104,7 @@ class Layer:
                 storage.copy_(backup)
         return (
             not touched
+            and all(name in self.built or name in self._fixed for (name,) in live.parameters)
             and after.closures == live.closures
             and after.numbers.items() >= live.numbers.items()
             and all(

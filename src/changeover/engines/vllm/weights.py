@@ -31,6 +31,8 @@ class Weights:
         # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
         self.module = target if draft is None else nn.ModuleDict({"_orig_mod": target, DRAFT: draft})
         self._repacked: list[Layer] | None = None
+        self._rewrapped: list[Layer] = []
+        """Processing has left their values alone, in new parameters that the loader can't use."""
         self._attention: list[Layer] = []
         self._written: list[Layer] = []
         for model in [target] if draft is None else [target, draft]:
@@ -53,7 +55,7 @@ class Weights:
         """The layers that need repacking. The first call needs the weights awake, and changes nothing."""
         if self._repacked is None:
             with processing.as_when_loading(self._config, self._device), self._loadable():
-                self._repacked, self._attention = self._sort_layers()
+                self._repacked, self._rewrapped, self._attention = self._sort_layers()
         return self._repacked
 
     @contextmanager
@@ -120,12 +122,12 @@ class Weights:
                     found[prefix + name] = parameter.untyped_storage()
         return {name: storage for name, storage in found.items() if storage.data_ptr() not in kept}
 
-    def _sort_layers(self) -> tuple[list[Layer], list[Layer]]:
+    def _sort_layers(self) -> tuple[list[Layer], list[Layer], list[Layer]]:
         modules = self._modules()
         methods = {id(processing.method_of(module)) for module in modules.values()}
         others = {id(module) for module in modules.values()} - methods
         plain: dict[Hashable, bool] = {}
-        repacked, attention = [], []
+        repacked, rewrapped, attention = [], [], []
         for name, module in modules.items():
             if processing.is_attention(module):
                 if processing.derives_weights(module):
@@ -136,7 +138,9 @@ class Weights:
                     plain[pattern] = layer.is_plain(self._config.model_config.dtype)
                 if not plain[pattern]:
                     repacked.append(layer)
-        return repacked, attention
+                elif not layer.is_loadable():
+                    rewrapped.append(layer)
+        return repacked, rewrapped, attention
 
     def _modules(self) -> dict[str, nn.Module]:
         """Each under its first name, so what a draft borrows is the target's."""
@@ -150,7 +154,7 @@ class Weights:
 
     @contextmanager
     def _as_built(self, repacked: list[Layer]) -> Iterator[None]:
-        layers = [*repacked, *self._attention]
+        layers = [*repacked, *self._rewrapped, *self._attention]
         with_buffers: list[nn.Module] = [module for module in self.module.modules() if module._buffers]
         registries: list[Any] = [module._non_persistent_buffers_set for module in with_buffers]
         registries += [held for layer in layers for held in (layer.module._parameters, layer.module._buffers)]

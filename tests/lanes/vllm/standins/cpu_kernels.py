@@ -51,13 +51,17 @@ def pack_experts(weight, output, isa):
 
 def experts(output, hidden, w13, w2, w13_bias, w2_bias, weights, chosen, skip_weighted, activation, isa):
     assert activation == "silu" and w13_bias is None and not skip_weighted
+    output.copy_(mix_experts(hidden, w13.roll(-1, dims=1), w2.roll(-1, dims=1), weights, chosen))
+
+
+def mix_experts(hidden, w13, w2, weights, chosen):
     total = torch.zeros(hidden.shape)
     for expert in chosen.unique().tolist():
         rows, slot = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(hidden[rows].float(), w13[expert].roll(-1, dims=0).float()).chunk(2, dim=-1)
-        result = F.linear(F.silu(gate) * up, w2[expert].roll(-1, dims=0).float())
+        gate, up = F.linear(hidden[rows].float(), w13[expert].float()).chunk(2, dim=-1)
+        result = F.linear(F.silu(gate) * up, w2[expert].float())
         total.index_add_(0, rows, result * weights[rows, slot, None])
-    output.copy_(total)
+    return total
 
 
 def sample(logits, seeds):
@@ -70,6 +74,10 @@ def sample(logits, seeds):
 
 def to_fp8(output, values, scale, group_shape=None):
     output.copy_((values.float() / scale).clamp(-448, 448))
+
+
+def to_scaled_fp8(output, values, scale):
+    to_fp8(output, values, scale.copy_(values.float().abs().max() / 448))
 
 
 class Matmul:
@@ -86,6 +94,7 @@ def install(ops):
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     torch.ops._C.fused_gumbel_argmax = sample
     torch.ops._C.static_scaled_fp8_quant = to_fp8
+    torch.ops._C.dynamic_scaled_fp8_quant = to_scaled_fp8
     torch.ops._C.gelu_new = lambda output, x: output.copy_(F.gelu(x, approximate="tanh"))
     torch.ops._C.prepack_moe_weight = pack_experts
     torch.ops._C.cpu_fused_moe = experts

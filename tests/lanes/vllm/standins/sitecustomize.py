@@ -23,6 +23,7 @@ _AFTER_IMPORT = {
     "vllm.platforms": ("cpu_platform", "choose_cpu"),
     "vllm._custom_ops": ("cpu_kernels", "install"),
     "vllm._cpu_ops": ("cpu_kernels", "install"),
+    "vllm.model_executor.layers.quantization.fp8": ("cpu_fp8", "install"),
     "vllm.utils.system_utils": ("cpu_platform", "fork_when_safe"),
     "vllm.distributed.device_communicators.shm_broadcast": ("cpu_platform", "wait_without_spinning"),
     "vllm.model_executor.models.registry": ("cpu_platform", "inspect_in_process"),

@@ -1,0 +1,10 @@
+"""What the installed release of vLLM can do. The tests find out by importing, where the package reads."""
+
+from pkgutil import resolve_name
+
+
+def has(name):
+    try:
+        return bool(resolve_name(name))
+    except (ImportError, AttributeError):
+        return False
