@@ -31,6 +31,8 @@ def trouble(findings):
 
 
 def install(folder, name, version, entry_points=""):
+    (folder / name).mkdir()
+    (folder / name / "__init__.py").touch()
     (info := folder / f"{name}-{version}.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     (info / "entry_points.txt").write_text(entry_points)
@@ -186,4 +188,6 @@ def test_installed_trainers(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     old, checked = packages.trainers()
     assert old.level == "warning" and "1.13.0" in old.text and "--megatron" in old.remedy
-    assert (checked.level, checked.text) == ("ok", "verl 0.9.1")
+    assert (
+        checked.level == "failure" and "verl 0.9.1 has no verl.utils.config.validate_config" in checked.text
+    )

@@ -92,6 +92,15 @@ def test_a_refused_sync_leaves_the_engine_serving(tmp_path):
     engine.detach()
 
 
+def test_an_engines_warning_is_logged_once(caplog):
+    toys = [Toy(), Toy()]
+    for toy in toys:
+        toy.warning = "Toy 9 is newer than 8"
+    for _ in range(2):
+        connect({}, toys).close()
+    assert caplog.text.count("Toy 9 is newer than 8") == 1
+
+
 def test_an_engine_that_cannot_see_the_directory_says_so(tmp_path):
     with pytest.raises(ChangeoverError, match="one host"):
         EngineClient(Toy(), LinkConfig()).attach(str(tmp_path / "elsewhere"), "e", 20)

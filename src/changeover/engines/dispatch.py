@@ -9,17 +9,11 @@ from changeover.engines.base.client import Channel, EngineClient
 from changeover.engines.base.messages import InFlight, LinkConfig
 from changeover.engines.base.replicas import Replicas
 from changeover.engines.local import LocalEngine
+from changeover.engines.supported import ENGINES
 from changeover.errors import ChangeoverError
 
 if TYPE_CHECKING:
     from types import ModuleType
-
-PACKAGES = ("sglang", "vllm")
-"""Each has a module `changeover.engines.<package>.client`, which loads without that package, with:
-
-    for_object(engine: object) -> Channel | None    given an instance of one of the package's classes
-    for_server(server: Server) -> Channel | None    None if the server is of another kind
-"""
 
 
 def adapt(
@@ -63,7 +57,7 @@ def channel_to(engine: object) -> Channel:
     if isinstance(engine, Channel):  # from a framework that has its own way to its engines
         return engine
     makers = {kind.__module__.partition(".")[0] for kind in type(engine).__mro__}
-    for package in makers.intersection(PACKAGES):
+    for package in makers.intersection(ENGINES):
         if (channel := _client(package).for_object(engine)) is not None:
             return channel
     raise ChangeoverError(
@@ -78,7 +72,7 @@ def _server_channel(url: str) -> Channel:
 
     server = Server(url)
     try:
-        for package in PACKAGES:
+        for package in ENGINES:
             if (channel := _client(package).for_server(server)) is not None:
                 return channel
     finally:

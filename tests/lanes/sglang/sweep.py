@@ -1,7 +1,11 @@
 """Generates SGLang's column in docs/engines.md. Each model is built by SGLang's own ModelRunner."""
 
 import logging
+from importlib import import_module
 
+from changeover.engines.base.adapter import EngineAdapter
+from changeover.engines.base.static import StaticState
+from changeover.engines.sglang.weights import Weights
 from tests.lanes.sweep.architectures import HEADS, MOE
 from tests.lanes.sweep.driver import RANKS, Case, main
 from tests.lanes.sweep.fp8 import BlockFP8
@@ -57,26 +61,28 @@ def start(rank, port):
     logging.getLogger("sglang").setLevel(logging.ERROR)
 
 
-class Host:
+class Adapter(EngineAdapter):
     """The plugin's own handling of the weights, with no scheduler around it."""
 
-    group, group_size, gpu, keeps_weights = "", RANKS, None, True
+    group_size, keeps_weights = RANKS, True
 
     def __init__(self, model):
-        from changeover.engines.sglang.weights import Weights
-
         self._weights, self.rank = Weights(model), _place["rank"]
         self.quantize, self.frozen = self._weights.quantize, self._weights.frozen
         self.module, self.load_weights = self._weights.module, self._weights.load_weights
+        self.static = StaticState(self.module)
 
-    def updating(self, terms, wrote):
-        return self._weights.unpacked(terms.frozen, wrote)
+    def updating(self, config, wrote):
+        return self._weights.unpacked(config.frozen, wrote)
 
-    def caches(self):
-        return ()
+    def check(self, config):
+        self._weights.check(config.frozen)
 
-    def check(self, *, sleeps):
-        self._weights.check()
+    def release(self, tags, *, keep_weights):
+        import_module("torch_memory_saver").torch_memory_saver.pause("weights")
+
+    def resume(self, tags):
+        import_module("torch_memory_saver").torch_memory_saver.resume("weights")
 
 
 def load(folder, options):
@@ -104,7 +110,7 @@ def load(folder, options):
     # What a process keeps for its one model.
     factory._ROPE_DICT.clear()
     runtime_context.get_resources().expert_location_metadata = None
-    return Host(ModelRunner(config, 0.8, _place["rank"], _place["port"], arguments).model)
+    return Adapter(ModelRunner(config, 0.8, _place["rank"], _place["port"], arguments).model)
 
 
 if __name__ == "__main__":

@@ -1,34 +1,32 @@
-"""A release that we haven't checked, or that lacks a hook, is left alone and says so to whoever connects."""
+"""A release that lacks a hook. tests/engines/test_hooks.py has the other ways in which one may differ."""
 
+import os
+import shutil
 import subprocess
 import sys
-
-import pytest
+from importlib import util
+from pathlib import Path
 
 SCRIPT = """
-import sglang
 from sglang.srt.managers.io_struct import RpcReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins import load_plugins
 
-{change}
 intake = Scheduler.process_input_requests
 load_plugins()
 assert Scheduler.process_input_requests is intake
-print(Scheduler.handle_rpc_request(None, RpcReqInput(method="changeover:{{}}")).message)
+print(Scheduler.handle_rpc_request(None, RpcReqInput(method="changeover:{}")).message)
 """
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ("sglang.__version__ = '0.9.0'", "checked with SGLang 0.5.23, and this is 0.9.0"),
-        ("del Scheduler.flush_cache", "has no sglang.srt.managers.scheduler.Scheduler.flush_cache"),
-    ],
-)
-def test_the_plugin_stays_idle_and_says_why(change, message):
-    command = [sys.executable, "-c", SCRIPT.format(change=change)]
-    assert message in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+def test_a_release_that_lacks_an_attribute_is_left_alone_and_says_which(tmp_path):
+    copy = tmp_path / "sglang"
+    shutil.copytree(Path(util.find_spec("sglang").origin).parent, copy, copy_function=os.symlink)
+    text = (file := copy / "srt/managers/scheduler.py").read_text()
+    file.unlink()
+    file.write_text(text.replace("waiting_queue", "pending"))
+    said = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True, cwd=tmp_path, timeout=200)
+    assert "has no sglang.srt.managers.scheduler.Scheduler.waiting_queue, which" in said
 
 
 def test_the_client_of_a_server_imports_no_sglang():

@@ -43,25 +43,22 @@ def start(rank, port):
 
 
 def sizes(worker):
-    return {name: parameter.nbytes for name, parameter in worker._rank.host.module.named_parameters()}
+    return {name: parameter.nbytes for name, parameter in worker._rank.adapter.module.named_parameters()}
 
 
 def nap(worker):
-    from torch_memory_saver import torch_memory_saver
-
     rank = worker._rank
-    rank.host.keeps_weights = False
-    rank.adopt(worker._terms)
-    rank.sleep(lambda: torch_memory_saver.pause("weights"))
-    rank.guard.wake_weights(lambda: torch_memory_saver.resume("weights"))
-    rank.guard.restore(rank.static.restore)
+    rank.adapter.keeps_weights = False
+    rank.answer(Command("attach", worker._config))
+    rank.release(["weights"])
+    rank.resume(["weights"])
 
 
 def take(worker):
     """Receive, without the poison that `receive` puts in first."""
-    tensors = driver.tensors_of(worker._rank.host.module)
+    tensors = driver.tensors_of(worker._rank.adapter.module)
     worker._addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-    return worker._rank.answer(Command("receive", worker._terms)).error
+    return worker._rank.answer(Command("receive", worker._config)).error
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +68,9 @@ def workers():
     started.close()
 
 
-def begin(workers, model, folder, options, **terms):
+def begin(workers, model, folder, options, **config):
     model.save_pretrained(folder / "0")
-    workers.call("load", str(folder / "0"), options, LinkConfig(address=str(folder), replica="e", **terms))
+    workers.call("load", str(folder / "0"), options, LinkConfig(address=str(folder), replica="e", **config))
 
 
 def send(workers, sender):

@@ -1,6 +1,7 @@
 """Real `python -m verl.trainer.main_ppo` jobs on a CPU, and what they log."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +47,11 @@ SGLANG = {f"{ROLLOUT}.name": "sglang"} | {
         "device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 8192,
         "disable_overlap_schedule": True, "grammar_backend": "none", "sleep_on_idle": True,
     }.items()
+}  # fmt: skip
+VLLM = {f"{ROLLOUT}.name": "vllm", f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes": 64 << 20}
+CONFINED = {
+    "SGLANG_HOST_IP": "127.0.0.1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
 }  # fmt: skip
 CALL = '<tool_call>{"name":"multiply","arguments":{"a":6,"b":7}}</tool_call>'
 """One word, so that a random model calls the tool now and then."""
@@ -108,21 +114,23 @@ def environment(folder, engine="sglang"):
     return found | {
         "PYTHONPATH": f"{found['PYTHONPATH']}:{HERE / 'standins'}",
         "VERL_USE_EXTERNAL_MODULES": "verl_on_cpu,witness",
+        "STANDINS_ABSENT": "sgl_kernel",
         "VERL_ENGINE_DEVICE": "cuda",  # which of verl's model engines to use
-        "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
         "WITNESS_FOLDER": str(folder),
         "TQ_NUM_THREADS": "1",
         "TORCH_FR_BUFFER_SIZE": "20000",
     }
 
 
-def train(folder, overrides, seconds=900, within=(HERE / "isolated",), **variables):
+def train(folder, overrides, seconds=900, within=(HERE / "isolated",), on_cpu=True, **variables):
     """Each step's metrics. The job's output is in `folder`/log."""
     overrides = {"trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder} | overrides
     command = [*within, sys.executable, "-m", "verl.trainer.main_ppo"]
     command += [f"{name}={value}" for name, value in overrides.items()]
-    variables = environment(folder, overrides[f"{ROLLOUT}.name"]) | variables
-    variables["ISOLATED_SECONDS"] = str(seconds)
+    variables = (
+        environment(folder, overrides[f"{ROLLOUT}.name"]) if on_cpu else os.environ | CONFINED
+    ) | variables
+    variables |= {"ISOLATED_SECONDS": str(seconds), "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl")}
     if overrides.get("model_engine") == "megatron":
         variables["STANDINS_MEGATRON"] = "1"
     with open(folder / "log", "w") as log:

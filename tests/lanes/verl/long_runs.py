@@ -8,7 +8,7 @@ import pytest
 
 from tests.lanes.cluster import ray_cluster
 from tests.lanes.verl import checks, jobs, manual
-from tests.lanes.verl.jobs import ACTOR, CHANGEOVER, FSDP2, MODEL, OPTIONS, REF, ROLLOUT, SGLANG, SMALL
+from tests.lanes.verl.jobs import ACTOR, CHANGEOVER, FSDP2, MODEL, OPTIONS, REF, ROLLOUT, SGLANG, SMALL, VLLM
 from tests.support.hosts import INTERFACE, Cluster
 
 pytestmark = pytest.mark.timeout(2000)
@@ -17,7 +17,6 @@ SEPARATE = {
     "trainer.v1.trainer_mode": "separate_async", "trainer.v1.separate_async.parameter_sync_step": 1,
     f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": 2,
 }  # fmt: skip
-VLLM = {f"{ROLLOUT}.name": "vllm", f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes": 64 << 20}
 MEGATRON = {
     "model_engine": "megatron", f"{ACTOR}.megatron.param_offload": True,
     f"{ACTOR}.megatron.optimizer_offload": True, f"{ACTOR}.megatron.use_remove_padding": False,

@@ -1,15 +1,21 @@
 """The documented commands, and mistakes in them, against verl's real configuration. Ray isn't started."""
 
+import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import hydra
 import pytest
 import verl
+from packaging.version import Version
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
+from changeover.engines.base.hooks import Release
+from changeover.engines.base.source import Source
+from changeover.frameworks.verl.releases import HOOKS
 from changeover.frameworks.verl.settings import read
 from tests.lanes.verl import manual
 from tests.lanes.verl.jobs import ACTOR, MODEL, OPTIONS, ROLLOUT
@@ -109,10 +115,32 @@ def test_what_cannot_work_is_refused_at_launch(heading, mistake, remedy):
         launched(heading, *mistake.split())
 
 
-def test_another_release_is_refused_only_if_the_job_asks(monkeypatch):
-    monkeypatch.setattr(verl, "__version__", "0.10.0")
-    with fails("0.9.1", "0.10.0"):
+@contextmanager
+def another_verl(monkeypatch, version, root):
+    with monkeypatch.context() as patch:
+        patch.setattr(HOOKS, "installed", Release(Version(version), Source(root)))
+        HOOKS.misfit.cache_clear()
+        yield
+    HOOKS.misfit.cache_clear()
+
+
+def test_a_newer_release_runs_with_one_warning(monkeypatch, caplog):
+    with another_verl(monkeypatch, "0.10.0", Path(verl.__file__).parents[1]):
         launched(QWEN)
+    assert caplog.text.count("verl 0.10.0 is newer than 0.9.1") == 1
+
+
+def test_a_release_that_lacks_a_hook_is_refused_only_if_the_job_asks(monkeypatch, tmp_path):
+    shutil.copytree(Path(verl.__file__).parent, tmp_path / "verl", ignore=shutil.ignore_patterns("*.pyc"))
+    file = tmp_path / "verl/trainer/ppo/v1/trainer_base.py"
+    file.write_text(file.read_text().replace("parameter_sync_step", "sync_interval"))
+    with another_verl(monkeypatch, "0.10.0", tmp_path):
+        with fails("verl 0.10.0 has no", "PPOTrainer.parameter_sync_step"):
+            launched(QWEN)
+        launched(QWEN, f"{BACKEND}=naive")
+
+
+def test_without_the_override_any_strategy_is_verls_affair():
     assert (
         launched(QWEN, f"{BACKEND}=naive", f"{ACTOR}.strategy=fsdp").actor_rollout_ref.actor.strategy
         == "fsdp"

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata, util
 
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
-from changeover.engines.base.hooks import UNCHECKED
-from changeover.engines.base.releases import CHECKED, TRAINERS
+from changeover.engines.base.hooks import Hooks
+from changeover.engines.supported import ENGINES
+from changeover.frameworks.verl.releases import HOOKS as VERL
 
+_TRIED = {"megatron-core": "0.19.2", "megatron-bridge": "0.6.2", "transformer-engine": "2.21.0"}
 _PLUGINS = {
     "sglang": ("sglang.srt.plugins", "SGLANG_PLUGINS"),
     "vllm": ("vllm.general_plugins", "VLLM_PLUGINS"),
@@ -26,33 +28,30 @@ def libraries(gpus: bool) -> Iterator[Finding]:
 
 def trainers() -> Iterator[Finding]:
     found = []
-    for package, checked in TRAINERS.items():
-        try:
-            version = metadata.version(package)
-        except metadata.PackageNotFoundError:
+    for package, tried in _TRIED.items():
+        if (version := _version(package)) is None:
             continue
-        if version.partition("+")[0] in checked:
+        if version.partition("+")[0] == tried:
             found.append(f"{package} {version}")
             continue
-        trial = f"set {UNCHECKED}=1 to try this one" if package == "verl" else "run this with --megatron"
         yield warning(
             "trainers",
             f"{package} {version} hasn't been checked with this release of changeover.",
-            f"Install {package}=={checked[-1]}, or {trial}.",
+            f"Run this with --megatron, or install {package}=={tried}.",
         )
     if found:
         yield ok("trainers", ", ".join(found))
+    if _version("verl") is not None:
+        yield from _hooks("trainers", VERL)
 
 
 def engines(environment: Mapping[str, str]) -> Iterator[Finding]:
     name = "engines"
     for package, (group, variable) in _PLUGINS.items():
-        try:
-            version = metadata.version(package)
-        except metadata.PackageNotFoundError:
+        if (version := _version(package)) is None:
             yield ok(name, f"{package} isn't in this environment.")
             continue
-        allowed, checked = environment.get(variable), CHECKED[package]
+        allowed = environment.get(variable)
         if package == "sglang":  # to which an empty list means all, and not none
             allowed = allowed or None
         if "changeover" not in metadata.entry_points(group=group).names:
@@ -63,11 +62,24 @@ def engines(environment: Mapping[str, str]) -> Iterator[Finding]:
             )
         elif allowed is not None and "changeover" not in map(str.strip, allowed.split(",")):
             yield failure(name, f"{variable} leaves changeover out.", f"Add it to {variable}, or unset that.")
-        elif version.partition("+")[0] not in checked:
-            yield warning(
-                name,
-                f"{package} {version} hasn't been checked with this release of changeover.",
-                f"Install {package}=={checked[-1]}, or start the engine with {UNCHECKED}=1 to try this one.",
-            )
         else:
-            yield ok(name, f"{package} {version} is installed, with changeover's plugin.")
+            yield from _hooks(name, ENGINES[package])
+
+
+def _hooks(name: str, hooks: Hooks) -> Iterator[Finding]:
+    release = hooks.installed
+    if reason := hooks.misfit():
+        yield failure(name, reason.removesuffix(f" {hooks.remedy}"), hooks.remedy)
+    elif reasons := list(hooks.problems(release)):
+        yield from (warning(name, one.removesuffix(f" {hooks.remedy}"), hooks.remedy) for one in reasons)
+    elif newer := hooks.warning(release):
+        yield warning(name, newer, "Try it with changeover doctor --engine, or with a short job.")
+    else:
+        yield ok(name, f"{hooks.package} {release.version} is installed, and has every hook.")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

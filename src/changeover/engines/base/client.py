@@ -16,6 +16,7 @@ from changeover.errors import ChangeoverError
 
 T = TypeVar("T")
 POLL_SECONDS = 0.2
+_WARNING = threading.Lock()
 
 
 @runtime_checkable
@@ -85,7 +86,8 @@ class EngineClient:
         )
         self._ranks = self._tell("attach")
         for warning in {rank.warning for rank in self._ranks if rank.warning}:
-            _warn_once(warning)
+            with _WARNING:  # replicas attach side by side
+                _warn_once(warning)
         return len(self._ranks)
 
     def gpus(self) -> list[str]:

@@ -13,6 +13,8 @@ def announce(front: Any, text: str, message: str) -> None:
     answers = from_message(message)
     if answers and not any(one.error for one in answers) and decode_command(text).verb == "receive":
         front._update_weight_version_if_provided(str(answers[0].version))
+        # As after SGLang's own updates, in the releases that have this cache.
+        getattr(getattr(front, "mm_processor", None), "clear_preprocess_cache", tuple)()
 
 
 async def carrying(original: Any, front: Any, obj: Any, *arguments: Any, **options: Any) -> Any:

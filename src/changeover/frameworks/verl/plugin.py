@@ -14,14 +14,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from changeover.frameworks.verl import private
+from changeover.frameworks.verl import private, releases
 
 
 def _validate(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     if private.asks(config):
-        from changeover.frameworks.verl.settings import read
+        from changeover.frameworks.verl.settings import announce
 
-        read(config)
+        announce(config)
     return stock(config, *args, **kwargs)
 
 
@@ -76,5 +76,5 @@ class _AfterImport:
         return spec
 
 
-_AfterImport(*private.VALIDATE, _validate)
-_AfterImport(*private.START, _start)
+_AfterImport(*releases.VALIDATE, _validate)
+_AfterImport(*releases.START, _start)

@@ -1,9 +1,10 @@
-"""Every name of verl's that changeover relies on. They were checked against the releases in CHECKED.
+"""All that touches verl's objects. `releases` lists the names.
 
 The entry point imports this while verl itself is being imported, so everything else is imported late.
 """
 
-import os
+import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -13,16 +14,9 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from changeover.engines.base import releases
-from changeover.errors import ChangeoverError
+from changeover.frameworks.verl.releases import MANAGER_USERS, SGLANG, VLLM
 
-CHECKED = releases.TRAINERS["verl"]
 BACKEND = "changeover"
-VALIDATE = "verl.utils.config", "validate_config"
-START = "verl.trainer.ppo.v1.trainer_base", "PPOTrainer.init"
-_MANAGER_USERS = "verl.trainer.ppo.v1.trainer_base", "verl.trainer.ppo.v1.trainer_separate_async"
-_SGLANG = "verl.workers.rollout.sglang_rollout.async_sglang_server"
-_VLLM = "verl.workers.rollout.vllm_rollout.vllm_async_server"
 
 
 def asks(config: Any) -> bool:
@@ -30,17 +24,6 @@ def asks(config: Any) -> bool:
         return bool(config.actor_rollout_ref.rollout.checkpoint_engine.backend == BACKEND)
     except AttributeError:
         return False
-
-
-def check_release() -> None:
-    from changeover.engines.base.messages import UNCHECKED
-
-    version = import_module("verl").__version__
-    if version.partition("+")[0] not in CHECKED and os.environ.get(UNCHECKED) != "1":
-        raise ChangeoverError(
-            f"changeover has been checked with verl {', '.join(CHECKED)}, and this is {version}. Install a "
-            f"checked release, or set {UNCHECKED}=1 on every host to try this one."
-        )
 
 
 @contextmanager
@@ -70,7 +53,7 @@ def setting_up(trainer: Any, make_manager: Callable[["Fleet"], Any]) -> Iterator
         engine = trainer.config.actor_rollout_ref.rollout.checkpoint_engine
         stack.enter_context(_replaced(engine, "backend", "naive"))
         stack.enter_context(_replaced(registry, "_registry", registry._registry | loaders))
-        for module in map(import_module, _MANAGER_USERS):
+        for module in map(import_module, MANAGER_USERS):
             manager = lambda **given: make_manager(Fleet(stock(**given)))  # noqa: E731
             stack.enter_context(_replaced(module, "CheckpointEngineManager", manager))
         yield
@@ -143,28 +126,33 @@ def _replica_class(load: Callable[[], Any], server: Callable[[], type]) -> type:
 
 
 def _sglang_server() -> type:
-    class SGLangHttpServer(import_module(_SGLANG).SGLangHttpServer):  # type: ignore[misc]
+    class SGLangHttpServer(import_module(SGLANG).SGLangHttpServer):  # type: ignore[misc]
         async def launch_server(self, *args: Any, **kwargs: Any) -> None:
-            # verl takes SGLang's ServerArgs for a dataclass, which it no longer is. It looks only to turn on
-            # a copy of the weights on the host, and each of our syncs would overwrite what that restores.
-            synced = self.rollout_mode.value == "hybrid"
-            fields = (lambda _: ()) if synced else import_module("msgspec").structs.fields
-            with _replaced(import_module(_SGLANG), "dataclasses", SimpleNamespace(fields=fields)):
+            # verl lists SGLang's options only to turn on a copy of the weights on the host, and each of our
+            # syncs would overwrite what that restores. It takes them for a dataclass, as they were once.
+            def fields(options: Any) -> Any:
+                if self.rollout_mode.value == "hybrid":
+                    return ()
+                kind = dataclasses if dataclasses.is_dataclass(options) else import_module("msgspec").structs
+                return kind.fields(options)
+
+            with _replaced(import_module(SGLANG), "dataclasses", SimpleNamespace(fields=fields)):
                 await super().launch_server(*args, **kwargs)
 
     return SGLangHttpServer
 
 
 def _vllm_server() -> type:
-    class vLLMHttpServer(import_module(_VLLM).vLLMHttpServer):  # type: ignore[misc]
+    class vLLMHttpServer(import_module(VLLM).vLLMHttpServer):  # type: ignore[misc]
         async def ask_workers(self, method: str, timeout: float | None, args: tuple[str, ...]) -> Any:
             """verl's own `collective_rpc` discards the results."""
             return await self.engine.collective_rpc(method, timeout, args)
 
         async def abort_all_requests(self, *args: Any, **kwargs: Any) -> Any:
-            """verl pauses vLLM with an argument that has since become `mode`."""
-            if self.node_rank == 0:
-                pause = partial(type(self.engine).pause_generation, self.engine)
+            """verl pauses vLLM with an argument that later releases have replaced by `mode`."""
+            stock = type(self.engine).pause_generation if self.node_rank == 0 else None
+            if stock and "wait_for_inflight_requests" not in inspect.signature(stock).parameters:
+                pause = partial(stock, self.engine)
                 self.engine.pause_generation = lambda wait_for_inflight_requests=False, **rest: pause(
                     **{"mode": "wait" if wait_for_inflight_requests else "abort"} | rest
                 )

@@ -1,14 +1,15 @@
 """What a job's configuration means to changeover, and what in it can't work."""
 
-from importlib import import_module, metadata
+import logging
+from importlib import import_module, util
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from changeover.engines.base import releases
-from changeover.engines.base.messages import unchecked
+from changeover.engines.supported import ENGINES
 from changeover.errors import ChangeoverError
 from changeover.frameworks.verl import private
+from changeover.frameworks.verl.releases import HOOKS, MEGATRON, ROLLOUTS
 
 _OPTIONS = "actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.changeover"
 
@@ -32,8 +33,15 @@ class Settings(msgspec.Struct, frozen=True):
     staging_bytes: int
 
 
+def announce(config: Any) -> None:
+    """In the launcher, which is the one process that warns of a newer verl."""
+    read(config)
+    if warning := HOOKS.warning(HOOKS.installed):
+        logging.getLogger("changeover").warning("%s", warning)
+
+
 def read(config: Any) -> Settings:
-    private.check_release()
+    HOOKS.require()
     rollout = config.actor_rollout_ref.rollout
     options = _options(rollout.checkpoint_engine.engine_kwargs.get(private.BACKEND))
     if problems := _problems(config, options):
@@ -75,7 +83,7 @@ def _problems(config: Any, options: Options) -> list[str]:
             "and use_megatron_fsdp in actor_rollout_ref.actor.megatron.",
         ),
         (
-            rollout.name not in releases.CHECKED,
+            rollout.name not in ENGINES,
             f"The rollout is {rollout.name}. Set actor_rollout_ref.rollout.name to sglang or vllm.",
         ),
         (
@@ -107,13 +115,14 @@ def _problems(config: Any, options: Options) -> list[str]:
             f"update_weights_bucket_megabytes is {bucket!r}. Give a whole number from 1 to {1 << 20}.",
         ),
     ]
-    return [text for wrong, text in found if wrong] + _engine_release(rollout.name)
+    return [text for wrong, text in found if wrong] + _lacking(rollout.name, bool(megatron))
 
 
-def _engine_release(package: str) -> list[str]:
-    """The engine would say the same, but only after every model has been loaded."""
-    try:
-        reason = unchecked(package, metadata.version(package), releases.CHECKED[package])
-    except (KeyError, metadata.PackageNotFoundError):  # the launcher's host needn't have the engine
-        return []
-    return [] if reason is None else [reason]
+def _lacking(engine: str, megatron: bool) -> list[str]:
+    reasons = [HOOKS.misfit(MEGATRON)] if megatron else []
+    if engine in ENGINES:
+        reasons.append(HOOKS.misfit(ROLLOUTS[engine]))
+        # The engine would say so too, but only after every model has loaded. This host needn't have it.
+        if util.find_spec(engine) is not None:
+            reasons.append(ENGINES[engine].misfit())
+    return list(filter(None, reasons))

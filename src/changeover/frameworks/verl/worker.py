@@ -3,11 +3,10 @@
 import dataclasses
 from typing import Any
 
-from changeover.engines.base.client import EngineClient
-from changeover.engines.base.messages import LinkConfig
 from changeover.engines.connect import connect
 from changeover.frameworks.verl import private
 from changeover.frameworks.verl.offload import OnDemand, Parts
+from changeover.frameworks.verl.releases import HOOKS
 from changeover.frameworks.verl.settings import Settings
 from changeover.frameworks.verl.vllm import ThroughRay
 from changeover.sync.link import Link
@@ -83,12 +82,12 @@ class Worker:
     def _engine(self, url: str, server: Any) -> Any:
         if self._settings.engine == "sglang":
             return url
-        return EngineClient(ThroughRay(server, url), LinkConfig(frozen=self._settings.options.frozen))
+        return ThroughRay(server, url)
 
 
 def start(process: Any, settings: Settings, follows: bool) -> None:
     if not hasattr(process, "_changeover"):
-        private.check_release()
+        HOOKS.require()
         process._changeover = Worker(process, settings, follows)
 
 

@@ -21,9 +21,9 @@ from tests.lanes.sglang.engines import (
 )
 
 MODELS = [tiny("qwen3", version) for version in (0, 1)]
-SESSIONS = RELEASE >= Version("0.5.21")
+SESSIONS = Version("0.5.21") <= RELEASE
 """Whether SGLang's own updates have a begin and an end."""
-SPANS = RELEASE >= Version("0.5.19")
+SPANS = Version("0.5.19") <= RELEASE
 """Whether an answer lists every version that made it, and not just the last."""
 PREFIX = [3 + i % 200 for i in range(256)]
 

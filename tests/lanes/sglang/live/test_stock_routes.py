@@ -59,7 +59,7 @@ def test_a_stock_update_that_reaches_only_one_rank_is_not_served(live):
 
     engine = live.engine
     payload = MultiprocessingSerializer.serialize([("model.norm.weight", torch.zeros(128))])
-    update = UpdateWeightsFromTensorReqInput(serialized_named_tensors=[payload])
+    update = UpdateWeightsFromTensorReqInput(serialized_named_tensors=[payload, payload[:20]])
     with session(engine):
         updating = engine.tokenizer_manager.update_weights_from_tensor(update)
         assert not engine.loop.run_until_complete(updating)[0]

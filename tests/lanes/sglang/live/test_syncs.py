@@ -1,5 +1,6 @@
 """Syncs and hand-overs that succeed, and ones that fail. The last test ends the server."""
 
+import asyncio
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import changeover
 from changeover.engines.dispatch import adapt
 from tests.lanes.sglang.engines import (
     PROMPTS,
+    RELEASE,
     essence,
     outputs,
     probe,
@@ -34,9 +36,14 @@ def test_replicas_of_both_kinds(live):
 
 
 def test_an_engine_is_driven_from_inside_its_own_event_loop(live):
+    async def called(function, *arguments, **options):
+        if RELEASE.major:  # it then answers only through that loop
+            return await asyncio.to_thread(function, *arguments, **options)
+        return function(*arguments, **options)
+
     async def main():
-        with changeover.connect(MODELS[1], live.engine, offload=[]) as link:
-            link.sync()
+        with await called(changeover.connect, MODELS[1], live.engine, offload=[]) as link:
+            await called(link.sync)
             async with link.rollout():
                 return [essence(await live.engine.async_generate(**request(prompt))) for prompt in PROMPTS]
 

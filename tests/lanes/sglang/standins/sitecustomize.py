@@ -9,6 +9,7 @@ import sys
 import types
 
 ABSENT = set(os.environ.get("STANDINS_ABSENT", "sgl_kernel,torchvision").split(","))
+NEED_TORCHVISION = {"sglang.srt.multimodal.token_space_mm_process.serving_processor"}
 
 
 class _Missing(type):
@@ -137,6 +138,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path=None, target=None):
         package = name.partition(".")[0]
         # Only SGLang is deceived: transformers would go on to use a package that it found.
+        if name in NEED_TORCHVISION and "torchvision" in ABSENT:
+            return importlib.machinery.ModuleSpec(name, self)
         if package in ABSENT and (package in sys.modules or _importer().startswith("sglang")):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         if name not in PATCHES:
