@@ -56,7 +56,8 @@ class Sampler:
         self._max_batch = load.max_batch
         self._progress = progress
         self._caches = Caches(model, device)
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        rows = model.get_input_embeddings().weight.shape[0]  # only this rank's, if it is a plain shard
+        self._vocabulary = max(rows, getattr(model.config.get_text_config(decoder=True), "vocab_size", 0))
         self._tokenizer: Any = None
         try:
             self._tokenizer = load_tokenizer(load.model, load.trust_remote_code)
