@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 import httpx
@@ -21,10 +21,11 @@ from tests.support.processes import context, preload
 IN_CPU_LANE = "SGLANG_USE_CPU_ENGINE" in os.environ  # and not on a GPU, nor in another lane's environment
 if IN_CPU_LANE:
     preload("tests.lanes.sglang.serve")
-RELEASE = Version(metadata.version("sglang") if IN_CPU_LANE else "0.5.23")
+RELEASE = Version(metadata.version("sglang") if util.find_spec("sglang") else "0.5.23")
 # From 1.0 on, a server has no routes for weights unless it has this key.
 ADMIN = {"admin_api_key": os.environ.setdefault("CHANGEOVER_API_KEY", "admin")} if RELEASE.major else {}
 
+CONFINED = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 OPTIONS = {
     "device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 8192,
     "disable_overlap_schedule": True, "grammar_backend": "none", "sleep_on_idle": True, "host": "127.0.0.1",
@@ -112,7 +113,7 @@ class Server:
         for name, value in options.items():
             flag = "--" + name.replace("_", "-")
             arguments += [] if value is False else [flag] if value is True else [flag, str(value)]
-        environment = os.environ | (environment or {})
+        environment = CONFINED | dict(os.environ) | (environment or {})
         if IN_CPU_LANE:
             self._process = _Forked(arguments, environment)
         else:

@@ -5,3 +5,4 @@ export SGLANG_CPU_OMP_THREADS_BIND='0|1' OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1
 export TQDM_DISABLE=1
 export PYTHONWARNINGS=ignore::UserWarning
 unset PYTHONDONTWRITEBYTECODE  # the lane installs without compiling, and every process imports thousands of modules
+export SGLANG_NCCL_SO_PATH=/dev/null  # or it would use the NCCL that comes with a CUDA build of torch
