@@ -1,16 +1,16 @@
 """transformers' tensor parallelism, which is what differs most between its releases.
 
 Up to 5.14 `from_pretrained` takes a plan itself, and from 5.15 in a DistributedConfig. Up to 5.15 a rank's
-part of a weight is a plain tensor, and from 5.16 a DTensor. 5.27 ignores the mesh that it is given.
+part of a weight is a plain tensor, and from 5.16 a DTensor. 5.27 ignores the mesh that it is given, and
+makes one of the whole process group, on GPUs if it sees any.
 
-Private names used: torch's `_get_accelerator`; and, only where shards are plain, `_hf_device_mesh`,
-`_device_mesh`, `_tp_size` and `integrations.tensor_parallel._get_parameter_tp_plan`.
+Private names used, only where shards are plain: `_hf_device_mesh`, `_device_mesh`, `_tp_size` and
+`integrations.tensor_parallel._get_parameter_tp_plan`.
 """
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,22 +30,15 @@ _BLOCKS = {
 """For each style that shards: how many blocks lie along the sharded dimension. A rank has a chunk of each."""
 
 
-@contextmanager
-def sharded_loading(plan: dict[str, str], mesh: Any) -> Iterator[dict[str, Any]]:
-    """The options with which `from_pretrained`, called inside this block, shards a model over `mesh`."""
+def sharding_options(plan: dict[str, str], mesh: Any) -> dict[str, Any]:
+    """Those with which `from_pretrained` shards a model over `mesh`."""
     from transformers import PreTrainedModel
     from transformers.distributed import DistributedConfig
 
     options: dict[str, Any] = {"tp_size": mesh.size(), "tp_plan": plan}
     if hasattr(PreTrainedModel, "prepare_distribute_model"):
         options = {"distributed_config": DistributedConfig(**options)}
-    # A release that makes its own mesh does so on the accelerator that torch was built for, present or not.
-    accelerator = torch._C._get_accelerator
-    torch._C._get_accelerator = lambda *_: torch.device(mesh.device_type)
-    try:
-        yield options | {"device_mesh": mesh}
-    finally:
-        torch._C._get_accelerator = accelerator
+    return options | {"device_mesh": mesh}
 
 
 def place_shards(holder: object, inventory: Inventory, excused: Sequence[str]) -> Inventory:

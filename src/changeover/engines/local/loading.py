@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from changeover.engines.local.group import backend_for
 from changeover.engines.local.messages import Load
 from changeover.errors import ChangeoverError, describe, some
 from changeover.layout.checkpoint import Checkpoint
-from changeover.layout.transformers_tp import sharded_loading
+from changeover.layout.transformers_tp import sharding_options
 
 
 def load_config(model: str, trust_remote_code: bool) -> Any:
@@ -57,7 +56,7 @@ def load_weights(model: str, trust_remote_code: bool, **options: Any) -> Any:
 
 def load_shard(request: Load, devices: Sequence[torch.device], rank: int) -> Any:
     config = load_config(request.model, request.trust_remote_code)
-    placement: AbstractContextManager[dict[str, Any]] = nullcontext({"device_map": devices[rank]})
+    options: dict[str, Any] = {"device_map": devices[rank]}
     if len(devices) > 1:
         can_gather = devices[rank].type == "cpu" or backend_for(devices) != "gloo"
         plan = tensor_parallel_plan(config, len(devices), can_gather, request.trust_remote_code)
@@ -65,9 +64,8 @@ def load_shard(request: Load, devices: Sequence[torch.device], rank: int) -> Any
         warnings.filterwarnings("ignore", message="Layer pattern .* does not match")
         # transformers takes this variable for the index of the rank's device.
         os.environ["LOCAL_RANK"] = str(devices[rank].index or 0)
-        placement = sharded_loading(plan, init_device_mesh(devices[rank].type, (len(devices),)))
-    with placement as options:
-        model = load_weights(request.model, request.trust_remote_code, dtype=request.dtype, **options)
+        options = sharding_options(plan, init_device_mesh(devices[rank].type, (len(devices),)))
+    model = load_weights(request.model, request.trust_remote_code, dtype=request.dtype, **options)
     return model.eval().requires_grad_(False)
 
 
