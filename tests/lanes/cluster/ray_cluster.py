@@ -6,6 +6,7 @@ with the settings that keep it from trying. Each node has process ids of its own
 
 import contextlib
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -54,6 +55,8 @@ def started(hosts, cpus, gpus):
         environment = (
             os.environ | QUIET | {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": paths}
         )
+        # Ray 2.61 wants a token by default.
+        environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         for number, host in enumerate(hosts):
             ray = [sys.executable, "-c", NODE, host.ip, hosts[0].ip, PORT, cpus, gpus]
             alone = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
