@@ -2,6 +2,10 @@
 
 from pkgutil import resolve_name
 
+import pytest
+
+MLA = pytest.mark.needs("vllm.v1.attention.backends.mla.cpu_mla")
+
 
 def has(name):
     try:

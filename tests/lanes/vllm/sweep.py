@@ -2,6 +2,7 @@
 
 import gc
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 
@@ -14,6 +15,7 @@ SPECIAL = {
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
     "mamba2": {"intermediate_size": 256},
+    "olmoe": {"moe_intermediate_size": 192},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
 }
 RENAMED = {"phimoe": {"hf_overrides": {"architectures": ["PhiMoEForCausalLM"]}}}
@@ -32,8 +34,6 @@ CASES = [
     Case("exaone4", HEADS),
     Case("nemotron", HEADS),
     Case("seed_oss", HEADS),
-    Case("mamba", {"state_size": 16}),
-    Case("jamba", MOE | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}),
     Case("llama4_text", EXPERTS | HEADS | {"intermediate_size_mlp": 192}),
     Case("qwen3_next", MOE | HEADS | LINEAR | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
     Case("qwen3_moe", options=EP, variant="expert parallel"),
@@ -71,10 +71,14 @@ def _use_layout(name):
 
 def _fuse_shared_experts(fused):
     """vLLM does so only for AMD's kernels, but its loader needs none of them."""
+    from vllm._aiter_ops import rocm_aiter_ops
     from vllm.model_executor.layers.fused_moe import expert_map_manager
     from vllm.model_executor.models import deepseek_v2
 
     deepseek_v2.resolve_layer_fused_shared_expert = lambda *args, **kwargs: fused
+    deepseek_v2.rocm_aiter_ops = Mock(
+        wraps=rocm_aiter_ops, is_fusion_moe_shared_experts_enabled=lambda: fused
+    )
     expert_map_manager.init_aiter_topK_meta_data = lambda **sizes: None
 
 

@@ -1,65 +1,75 @@
 """An engine that changeover can't drive says why, and goes on serving."""
 
+import logging
 import os
+import sys
+from logging.handlers import BufferingHandler
 
 import pytest
-import vllm
 
 import changeover
+from changeover.engines.base.source import Source
 from tests.lanes.vllm import engines, models
 from tests.support.processes import Side, fails, run
 
-
-def newer():
-    vllm.__version__ = "0.99.0"
+ALONE = {"tensor_parallel_size": 1, "enable_sleep_mode": False}
 
 
-def without_a_hook():
-    from vllm.model_executor.model_loader import mtp_validation
+def hide(name):
+    """From the reader of vLLM's source, in this process and those that it forks."""
+    defines = Source.defines
+    Source.defines = lambda source, text: not text.endswith(name) and defines(source, text)
 
-    del mtp_validation.disable_mtp_completeness_check
 
-
-def without_the_plugin():
-    os.environ["VLLM_PLUGINS"] = ""
+def is_version(version, answers):
+    return models.gap("dense", version, models.PROMPTS[0], *answers[0]) < models.ROUNDING
 
 
 @pytest.mark.parametrize(
     ("alter", "parts"),
     [
-        (newer, ["checked with vLLM 0.33.0", "this is 0.99.0", "CHANGEOVER_UNCHECKED_ENGINE"]),
-        (without_a_hook, ["has no", "disable_mtp_completeness_check", "Install vLLM 0.33.0"]),
-        (without_the_plugin, ["hasn't loaded changeover's plugin", "VLLM_PLUGINS"]),
+        (lambda: hide("restore_layer_refs"), ["has no", "sanitize.restore_layer_refs", "from 0.24.0 to"]),
+        (lambda: os.environ.update(VLLM_PLUGINS=""), ["hasn't loaded changeover's plugin", "VLLM_PLUGINS"]),
     ],
+    ids=["without a hook", "without the plugin"],
 )
-def test_connect_names_the_cause(checkpoint, fresh, alter, parts):
+def test_connect_names_the_cause(checkpoint, alter, parts):
     folder = checkpoint("dense", 1)
 
     def use(_):
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         alter()
-        with engines.llm(folder, enable_sleep_mode=False) as llm:
+        with engines.llm(folder, **ALONE) as llm:
             with fails(*parts):
                 changeover.connect(models.model("dense", 2), llm)
             return engines.answers(llm)
 
-    assert run(Side(use))[0][0] == fresh("dense", 1)
+    assert is_version(1, run(Side(use))[0][0])
 
 
-def test_an_unchecked_release_can_be_tried_and_its_death_is_noticed(checkpoint, fresh):
-    folder = checkpoint("dense", 0)
+@pytest.mark.needs("vllm.model_executor.model_loader.weight_utils:finalize_model_weights")
+def test_a_newer_release_runs_with_one_warning_and_its_death_is_noticed(checkpoint, tmp_path):
+    """It also lacks what only draft models need."""
+    folder, record = checkpoint("dense", 0), tmp_path / "vllm-0.99.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.99.0\n")
 
     def use(_):
-        newer()
-        os.environ["CHANGEOVER_UNCHECKED_ENGINE"] = "1"
-        with engines.llm(folder) as llm, changeover.connect(models.model("dense", 1), llm) as link:
-            link.sync()
-            answers = engines.answers(llm)
-            os.kill(engines.probe(llm, "probe_pid")[1], 9)
-            with fails("vLLM"):
+        sys.path.insert(0, str(tmp_path))
+        hide("Worker.get_draft_model")
+        logging.getLogger("changeover").addHandler(heard := BufferingHandler(100))
+        with engines.llm(folder, **ALONE) as llm:
+            changeover.connect(models.model("dense", 2), llm).close()
+            with changeover.connect(models.model("dense", 1), llm) as link:
                 link.sync()
-            return answers
+                answers = engines.answers(llm)
+                os.kill(engines.probe(llm, "probe_pid")[0], 9)
+                with fails("vLLM"):
+                    link.sync()
+        return answers, [one.getMessage() for one in heard.buffer if "newer" in one.getMessage()]
 
-    assert run(Side(use))[0][0] == fresh("dense", 1)
+    answers, (warning,) = run(Side(use))[0][0]
+    assert is_version(1, answers) and "vLLM 0.99.0 is newer than" in warning
 
 
 def test_a_server_without_its_routes_for_weights(checkpoint):
@@ -67,5 +77,4 @@ def test_a_server_without_its_routes_for_weights(checkpoint):
     with engines.server(checkpoint("dense", 1), environment=off, tensor_parallel_size=1) as server:
         with fails("VLLM_SERVER_DEV_MODE=1"):
             changeover.connect(models.model("dense", 2), server.url)
-        answer = engines.answers(server)[0]
-    assert models.gap("dense", 1, models.PROMPTS[0], *answer) < models.ROUNDING
+        assert is_version(1, engines.answers(server))

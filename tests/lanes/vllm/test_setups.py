@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import LlavaForConditionalGeneration
 import changeover
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.lanes.vllm import engines, models
+from tests.lanes.vllm.release import MLA, has
 from tests.support.processes import Side, fails, run
 from tests.support.weights import VERSIONS, overwrite
 
@@ -39,9 +41,7 @@ def test_weights_that_a_kernel_hides_go_through_vllm_and_are_counted(checkpoint)
     folder = checkpoint("dense", 0)
 
     def use():
-        from vllm import _custom_ops
-
-        _custom_ops._supports_onednn = True
+        import_module("vllm._cpu_ops" if has("vllm._cpu_ops") else "vllm._custom_ops")._supports_onednn = True
         with engines.llm(folder) as llm:
             return list(rollouts(llm, "dense"))
 
@@ -160,7 +160,14 @@ def with_prediction_layer(folder, version):
     return str(folder)
 
 
-@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+@pytest.mark.needs("vllm.v1.worker.cpu_model_runner")  # the runner that came after it has no drafts on a CPU
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param("draft_model", marks=[] if has(*MLA.args) else pytest.mark.short),
+        pytest.param("mtp", marks=[MLA, pytest.mark.short]),
+    ],
+)
 def test_a_draft_is_updated_or_frozen(checkpoint, tmp_path, method):
     """By every tensor's bytes, since the kernels that accept drafted tokens have no stand-ins."""
 

@@ -12,10 +12,9 @@ from torch.distributed.fsdp import fully_shard
 
 import changeover
 from tests.lanes.vllm import engines, models
+from tests.lanes.vllm.release import MLA
 from tests.support.processes import Side, fails, run
 from tests.support.weights import overwrite
-
-MLA = pytest.mark.needs("vllm.v1.attention.backends.mla.cpu_mla")
 
 
 def sharded(kind, version):

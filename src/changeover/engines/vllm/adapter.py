@@ -36,7 +36,7 @@ class WorkerAdapter(EngineAdapter):
         self.load_weights = self._weights = weights = Weights(
             worker.get_model(), releases.draft_of(worker), config, self._device
         )
-        self.module = weights.module
+        self.module, self.frozen = weights.module, weights.frozen
         self.quantize = FORMAT if _fp8_blocks(config) else None
         self.keeps_weights = not config.model_config.enable_sleep_mode
         self._pool = Pool(None if self.keeps_weights else releases.ALLOCATOR.get()(), asleep)

@@ -234,13 +234,25 @@ _METHOD = need(f"{_LAYERS}.quantization.base_config:QuantizeMethodBase")
 _HPC = need(f"{_LAYERS}.hpc.hpc_module:HpcModule", since="0.25", until="0.34")
 _ANY_STEP = need("vllm.model_executor.model_loader.weight_utils:finalize_model_weights", since="0.34")
 need(f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner._fse_fuse_gate", since="0.34")
+_PACK_HEAD = need(
+    f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding._finalize_cpu_embedding", since="0.35"
+)
 
 # No class defines the names below. Some layers are given them, and they are read only where they are found.
 ONCE_FLAGS = ("_already_called_process_weights_after_loading", "_zentorch_processed_weights", "processed")
 """A layer, or its method, that has one of these skips its processing."""
+KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+"""Optional parameters of attention, which older releases delete once they have been read."""
 UNPADDED = "weight_loader_numel"
 DERIVED = frozenset(
-    {"_combined_gate_weight", "_wp_fp32", "_stable_full_lm_head_weight", "_ll_weights", "_transformed_l1"}
+    {
+        "_combined_gate_weight",
+        "_wp_fp32",
+        "_stable_full_lm_head_weight",
+        "_ll_weights",
+        "_transformed_l1",
+        "patch_pos_embed",
+    }
 )
 """See base/derived.py."""
 NOT_STATE = ("vllm.config", "vllm.distributed", "vllm.platforms", "transformers", "logging", "threading")
@@ -249,11 +261,18 @@ NOT_STATE = ("vllm.config", "vllm.distributed", "vllm.platforms", "transformers"
 
 def has_own_step(module: Any, *, is_model: bool) -> bool:
     """Whether vLLM lets this module, which isn't attention, do anything that it likes after loading."""
-    if not hasattr(type(module), STEP) or isinstance(module, _METHOD.get()):
+    has_step = hasattr(type(module), STEP) or STEP in vars(module)
+    if not has_step or isinstance(module, _METHOD.get()) or head_packing(module):
         return False
     if _ANY_STEP:
         return bool(getattr(module, "_fse_fuse_gate", True))  # without it, an MoE runner's step is empty
     return is_model or (bool(_HPC) and isinstance(module, _HPC.get()))
+
+
+def head_packing(module: Any) -> Callable[[], None] | None:
+    """On a CPU, the step in which an embedding or a head packs its weights, after all others have loaded."""
+    step = vars(module).get(STEP)
+    return step if step and _PACK_HEAD and getattr(step, "__func__", None) is _PACK_HEAD.get() else None
 
 
 def finish_attention(layer: Any, dtype: Any) -> None:

@@ -8,6 +8,7 @@ large enough. The copies land there, and each layer is then processed again, by 
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import product
 from typing import Any
 
 import torch
@@ -37,6 +38,14 @@ class Weights:
         self._written: list[Layer] = []
         for model in [target] if draft is None else [target, draft]:
             processing.refuse_own_steps(model)
+        scaled = {
+            name: one._parameters
+            for name, one in self._modules().items()
+            if processing.is_attention(one) and one._parameters.keys() & releases.KV_SCALES
+        }
+        self._scaled, leaves = list(scaled.values()), sorted({name.rpartition(".")[2] for name in scaled})
+        self.frozen = tuple(f"*.{leaf}.{scale}" for leaf, scale in product(leaves, releases.KV_SCALES))
+        self._head_packings = list(filter(None, map(releases.head_packing, self.module.modules())))
 
     def __call__(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if self._draft is None:
@@ -68,6 +77,8 @@ class Weights:
             with processing.as_when_loading(self._config, self._device):
                 for layer in (*self._written, *self._attention):
                     layer.repack(self._config.model_config.dtype)
+                for pack in self._head_packings:
+                    pack()
         finally:
             for layer in repacked:
                 layer.release()
@@ -158,6 +169,7 @@ class Weights:
         with_buffers: list[nn.Module] = [module for module in self.module.modules() if module._buffers]
         registries: list[Any] = [module._non_persistent_buffers_set for module in with_buffers]
         registries += [held for layer in layers for held in (layer.module._parameters, layer.module._buffers)]
+        registries += self._scaled
         saved = [registry.copy() for registry in registries]
         try:
             for module in with_buffers:
@@ -166,6 +178,8 @@ class Weights:
             for layer in layers:
                 layer.provide()
                 layer.unpack(layer.inlets)
+            for parameters, name in product(self._scaled, releases.KV_SCALES):
+                parameters.pop(name, None)  # they have become Python numbers, which no sync can change
             yield
         finally:
             for registry, before in zip(registries, saved, strict=True):

@@ -34,9 +34,10 @@ def install(fp8):
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 
-    kernel, backend = linear.TritonFp8BlockScaledMMKernel, oracle.Fp8MoeBackend.TRITON
+    kernels, backend = linear._POSSIBLE_FP8_BLOCK_KERNELS, oracle.Fp8MoeBackend.TRITON
+    kernel = next(one for one in kernels[linear.PlatformEnum.CUDA] if one.__name__.startswith("Triton"))
     kernel.is_supported = classmethod(lambda *args, **kwargs: (True, None))
-    linear._POSSIBLE_FP8_BLOCK_KERNELS[linear.PlatformEnum.CPU] = [kernel]
+    kernels[linear.PlatformEnum.CPU] = [kernel]
     fp8.select_fp8_moe_backend = lambda **_: (backend, oracle.backend_to_kernel_cls(backend)[0])
     fp8.Fp8LinearMethod.apply, fp8.Fp8MoEMethod.apply = _linear, _experts
     torch.ops._moe_C.topk_softmax = _route

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -21,6 +22,22 @@ def prepare_torch(_):
 def choose_cpu(platforms):
     """Older releases go by the wheel's name."""
     platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
+
+
+def describe_cpu(cpu):
+    platform = cpu.CpuPlatform
+    platform.is_sleep_mode_available = lambda self: True  # see cpu_sleep.py
+    if not hasattr(platform, "uses_standalone_cpu_model_runner"):
+        return
+    # On x86 these releases insist on a build of Triton for CPUs. Their runner for other CPUs needs none.
+    platform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
+    check = platform.check_and_update_config
+
+    def check_and_update_config(cls, config):
+        with patch("vllm.triton_utils.HAS_TRITON", True):
+            check(config)
+
+    platform.check_and_update_config = classmethod(check_and_update_config)
 
 
 def fork_when_safe(system_utils):

@@ -22,10 +22,6 @@ unmapped = set()
 _libc = ctypes.CDLL(None)
 
 
-def offer(cpu):
-    cpu.CpuPlatform.is_sleep_mode_available = lambda self: True
-
-
 class _Allocations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -46,12 +42,18 @@ def _pool(allocator, tag):
 
     with _Allocations() as allocations:
         yield
+    segments = []
     for reference in allocations.seen:
         storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
         if storage is not None and storage.nbytes():
             _pooled.append(storage)  # a pool's memory is never reused for anything else
             address = storage.data_ptr()
             allocator.pointer_to_data[address] = AllocationData((0, storage.nbytes(), address, 0), tag)
+            segments.append({"address": address, "blocks": [{"address": address, "state": "active"}]})
+    if tag == "weights":  # newer releases discard only the segments that hold nothing but parameters
+        allocator.allocator_and_pools.setdefault(tag, []).append(
+            (SimpleNamespace(snapshot=segments.copy), None)
+        )
 
 
 def _protect(handle, access):

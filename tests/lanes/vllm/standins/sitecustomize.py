@@ -29,7 +29,8 @@ _AFTER_IMPORT = {
     "vllm.model_executor.models.registry": ("cpu_platform", "inspect_in_process"),
     "vllm.model_executor.custom_op": ("cpu_platform", "prefer_native"),
     "vllm.v1.worker.cpu_model_runner": ("cpu_platform", "allow_pipelines"),
-    "vllm.platforms.cpu": ("cpu_sleep", "offer"),
+    "vllm.v1.worker.cpu.standalone_model_runner": ("cpu_runner", "install"),
+    "vllm.platforms.cpu": ("cpu_platform", "describe_cpu"),
     "vllm.v1.worker.cpu_worker": ("cpu_sleep", "install"),
 }
 
