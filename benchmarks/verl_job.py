@@ -128,7 +128,9 @@ def report(name, steps):
         agreement,
     )
     parts = [f"timing_s/{part}" for part in ("update_weights", "gen", "old_log_prob", "update_actor", "step")]
-    parts += sorted(key for key in steps[-1] if key.startswith("changeover/seconds/"))
+    parts += sorted(
+        key for key in steps[-1] if key.startswith(("changeover/seconds/", "changeover/overlapped"))
+    )
     medians = {key.partition("/")[2]: round(median(steps, key), 3) for key in parts}
     print("  medians:", json.dumps(medians), flush=True)
     # An engine starts with other random weights, which would give no correlation.

@@ -13,6 +13,8 @@ from changeover.cli.doctor import gpus, host, packages, systems
 from changeover.cli.doctor.gpus import Card, Context, Gpu
 from changeover.cli.doctor.sharing import judge, sharing
 from changeover.cli.doctor.trial import Outcome
+from changeover.engines.base.hooks import Hooks
+from changeover.engines.supported import ENGINES
 
 GIB = 1 << 30
 TWO = [Gpu("GPU-a", "H100", 80 * GIB), Gpu("GPU-b", "H100", 80 * GIB)]
@@ -173,11 +175,20 @@ def test_a_missing_dev_shm(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "allowed", "expected"),
-    [("0.5.23+cu130", "a, changeover", None), ("9.9", None, "sglang==0.5.23"), ("0.5.23", "a", "leaves")],
+    [
+        ("0.5.23+cu130", "a, changeover", None),
+        ("9.9", None, "newer than 1.0.1"),
+        ("0.5.22", None, "has no sglang.Scheduler.pause"),
+        ("0.4.9", None, "older than 0.5.12"),
+        ("0.5.23", "a", "leaves"),
+    ],
 )
 def test_installed_engines(tmp_path, monkeypatch, version, allowed, expected):
     install(tmp_path, "sglang", version, "[sglang.srt.plugins]\nchangeover = a:b\n")
     monkeypatch.syspath_prepend(tmp_path)
+    hooks = Hooks("sglang", "SGLang", oldest="0.5.12", newest="1.0.1")
+    hooks.need("sglang:Scheduler.pause", since="0.5.22", until="0.5.23")
+    monkeypatch.setitem(ENGINES, "sglang", hooks)
     found = trouble(packages.engines({"SGLANG_PLUGINS": allowed} if allowed else {}))
     assert [expected in text for text in found] == ([True] if expected else [])
 

@@ -39,6 +39,7 @@ def test_our_figures_are_among_verls_metrics(steps, folder):
             assert 0 < step[f"changeover/seconds/{phase}"] < step["timing_s/update_weights"]
         assert 0 < step["changeover/seconds/sleep"] < step["timing_s/gen"]
     assert [step["changeover/planned"] for step in steps[1:]] == [0, 0]
+    assert [step["changeover/overlapped"] for step in steps] == [1, 0, 1]  # as the stand-in gives it room
 
 
 def test_the_offload_settings_keep_their_meaning(steps, folder):

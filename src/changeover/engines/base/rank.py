@@ -173,7 +173,7 @@ class Rank:
                 committed = receiver.receive()
             self.report, self._lost = committed, []
         finally:
-            self.guard.end_sync(self.report and self.report.version, wrote=wrote())
+            self.guard.end_sync(None if self.report is None else self.report.version, wrote=wrote())
             if self.report is None and wrote():
                 saved = (entry.name for entry in Inventory(self.adapter.module, ["*"]).entries)
                 self._lost = [name for name in saved if not matches(name, self._frozen)]

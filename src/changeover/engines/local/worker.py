@@ -46,7 +46,8 @@ class Worker:
 
     def answer(self, request: Request) -> Result:
         rank, timeline = self._rank, self._timeline
-        answer, completions = rank.status(), []
+        answer = rank.status()
+        completions: list[Completion] = []
         match request:
             case Generate():
                 timeline.begin("generate")

@@ -95,7 +95,7 @@ class Weights:
                 layer.repack(written)
         for model in self.models:  # after a failed update of its own, SGLang would raise at a forward pass
             if vars(model).get("_weights_invalid_error"):
-                model._weights_invalid_error = None
+                vars(model)["_weights_invalid_error"] = None
 
 
 class _Layer:

@@ -1,6 +1,6 @@
 """In verl's driver: its requests to update and to sleep the replicas become calls on the workers' links."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,6 +36,7 @@ class Manager:
         self._name = "colocated" if fleet.colocated else "separate"
         self._linked: list[str] = []
         self._in_rollout = False
+        self._finishing: Callable[[], object] = list
         fleet.on_workers(worker.start, settings, follows)
         self._link()  # now, so that the engines' first sleep keeps what no sync rewrites
 
@@ -55,6 +56,8 @@ class Manager:
             fleet.stamp(global_steps)
         if not fleet.colocated:
             fleet.resume()
+        else:
+            self._finishing = fleet.begin_on_workers(worker.finish)
         return {}
 
     def sleep_replicas(self) -> None:
@@ -66,6 +69,7 @@ class Manager:
     def _leave(self) -> None:
         if self._in_rollout:
             self._in_rollout = False
+            self._finishing()
             self._record(self._fleet.on_workers(worker.leave))
 
     def _link(self) -> bool:

@@ -18,6 +18,9 @@ from changeover.memory.devices import Devices
 from changeover.memory.offload import Offload, empty_cache
 from changeover.sync.handover import Residents
 
+SPARE_SHARE = 0.05
+"""Of a GPU. It must stay free beside the parameters and all that the engine has ever taken in a rollout."""
+
 
 class Parts:
     """One model's parameters, gradients and optimizer state, which verl moves separately.
@@ -28,19 +31,19 @@ class Parts:
     def __init__(self, trainer: Trainer, timeout: float, *, ours: bool, waits_for_sync: bool = False) -> None:
         """`waits_for_sync`: after an update the parameters stay for the sync, and leave once it is over."""
         self._trainer, self._timeout, self._waits = trainer, timeout, waits_for_sync
-        self._ours = (
+        self.is_ours = (
             ours and trainer.can_be_taken_over and (trainer.offloads_parameters or trainer.offloads_state)
         )
-        self.moved_by_verl = trainer.offloads_parameters and not self._ours
+        self.moved_by_verl = trainer.offloads_parameters and not self.is_ours
         self._seconds: dict[str, float] = defaultdict(float)
 
         def part(*, parameters: bool = False, gradients: bool = False, state: bool = False) -> Offload:
             return Offload(
                 trainer.model,
-                trainer.optimizer if self._ours else None,
-                parameters=parameters and self._ours,
-                gradients=gradients and self._ours,
-                optimizer_state=state and self._ours,
+                trainer.optimizer if self.is_ours else None,
+                parameters=parameters and self.is_ours,
+                gradients=gradients and self.is_ours,
+                optimizer_state=state and self.is_ours,
                 timeout=timeout,
             )
 
@@ -56,13 +59,15 @@ class Parts:
             trainer.offloads_parameters, trainer.offloads_parameters, trainer.offloads_state
         )
         self._asleep: set[str] = set()
-        if self._ours:
+        self.lingering = False
+        """The parameters have been synced, and are yet to leave. If verl asks for them first, they stay."""
+        if self.is_ours:
             trainer.divert(self._load, self._unload)
 
     def before_sync(self) -> None:
         """Afterwards the weights are whole and readable, and nothing queued will write to them."""
         trainer = self._trainer
-        if self._ours:
+        if self.is_ours:
             self._load(parameters=True, gradients=False, state=False)
         elif self.moved_by_verl and trainer.is_megatron:  # FSDP2's are read on the host
             trainer.load(parameters=True, gradients=False, state=False)
@@ -70,7 +75,8 @@ class Parts:
         self._wait_for_gpu()
 
     def after_sync(self) -> None:
-        if self._ours:
+        self.lingering = False
+        if self.is_ours:
             self._unload(parameters=self._trainer.offloads_parameters, gradients=False, state=False)
         elif self.moved_by_verl:
             self._trainer.unload()
@@ -82,7 +88,7 @@ class Parts:
         return dict(taken)
 
     def _load(self, *, parameters: bool, gradients: bool, state: bool) -> None:
-        wanted = _chosen(parameters, gradients, state)
+        wanted, self.lingering = _chosen(parameters, gradients, state), False
         with self._timed("reload"):
             for name in wanted & self._asleep:
                 self._offloads[name].wake()
@@ -124,21 +130,38 @@ def _chosen(parameters: bool, gradients: bool, state: bool) -> set[str]:
     return {name for name, on in flags.items() if on}
 
 
+def has_room(engine_bytes: int) -> bool:
+    gpus = list(map(cuda.memory, cuda.in_use())) if torch.cuda.is_initialized() else []
+    return len(gpus) == 1 and 0 < engine_bytes <= gpus[0][0] - SPARE_SHARE * gpus[0][1]
+
+
 class OnDemand(Residents):
     """The trainer's part in a hand-over under verl. Whatever else its settings offload has left already, and
-    nothing comes back until verl asks for it."""
+    nothing comes back until verl asks for it.
+
+    Where there is room, the parameters leave only once the engine serves. Their copy to the host takes longer
+    than all the rest, and while it runs the engine's own calls to the driver wait behind it.
+    """
 
     def __init__(self, model: Any, parts: Parts, timeout: float) -> None:
         super().__init__(model, None, [parts.parameters], timeout)
         self._parts = parts
+        self.engine_bytes = 0
+        """The most that the engines' sleep has freed on this rank's GPU. 0 until a rollout has ended."""
 
     def leave_but_weights(self) -> None:
         self._parts.before_sync()
-        super().leave_but_weights()
+        empty_cache()
+        self._parts.lingering = self._parts.is_ours and has_room(self.engine_bytes)
+        if not self._parts.lingering:
+            super().leave_but_weights()
 
     def leave(self) -> None:
-        super().leave()
-        self._parts.after_sync()
+        if self._parts.lingering:
+            empty_cache()
+        else:
+            super().leave()
+            self._parts.after_sync()
 
     def come_back(self) -> None:
         sleep, self._sleep, self.away = self._sleep, None, False

@@ -97,8 +97,12 @@ class Fleet:
 
     def on_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Calls `function(process, *args)` on every trainer rank."""
+        return self.begin_on_workers(function, *args)()
+
+    def begin_on_workers(self, function: Callable[..., Any], *args: Any) -> Callable[[], list[Any]]:
+        """Gives a function that waits for the results."""
         calls = [worker.__ray_call__.remote(function, *args) for worker in self.stock.actor_wg.workers]
-        return list(import_module("ray").get(calls))
+        return lambda: list(import_module("ray").get(calls))
 
     def stamp(self, step: int) -> None:
         """verl marks each answer with the step of the weights that gave it."""

@@ -23,7 +23,7 @@ class Worker:
         self._parts = Parts(self._actor, options.timeout, ours=ours, waits_for_sync=follows)
         self._others = [Parts(other, options.timeout, ours=ours) for other in others]
         self._links: dict[str, Link] = {}
-        self._hands_over: set[str] = set()
+        self._hands_over: dict[str, OnDemand] = {}
         self._rollout: tuple[Rollout, Report, int] | None = None
         """The one that we are in, its report, and how many of its phases have been reported."""
 
@@ -52,8 +52,8 @@ class Worker:
             staging_bytes=settings.staging_bytes,
         )
         if hands_over:
-            link._residents = OnDemand(self._actor.model, self._parts, options.timeout)
-            self._hands_over.add(name)
+            self._hands_over[name] = OnDemand(self._actor.model, self._parts, options.timeout)
+            link._residents = self._hands_over[name]
 
     def update(self, name: str) -> dict[str, float]:
         if name in self._hands_over:
@@ -65,17 +65,24 @@ class Worker:
             report = self._links[name].sync()
             self._parts.after_sync()
         private.after_sync()
-        metrics = report.metrics("")
+        metrics = report.metrics("") | {"overlapped": float(self._parts.lingering)}
         for other in self._others:
             for key, seconds in other.take_seconds().items():
                 metrics[f"seconds/others/{key}"] = metrics.get(f"seconds/others/{key}", 0) + seconds
         return metrics | {f"seconds/actor/{key}": value for key, value in self._parts.take_seconds().items()}
+
+    def finish(self) -> None:
+        if self._parts.lingering:
+            self._parts.after_sync()
 
     def leave(self) -> dict[str, float]:
         if self._rollout is None:
             return {}
         (rollout, report, reported), self._rollout = self._rollout, None
         rollout.__exit__(None, None, None)
+        resident = {phase.name: phase.resident_bytes for phase in report.phases}
+        for residents in self._hands_over.values():
+            residents.engine_bytes = max(residents.engine_bytes, resident["wait"] - resident["sleep"])
         late = dataclasses.replace(report, phases=report.phases[reported:]).metrics("")
         return {key: value for key, value in late.items() if key.startswith(("seconds/", "resident_bytes/"))}
 
@@ -98,6 +105,10 @@ def link(process: Any, *args: Any) -> None:
 def update(process: Any, name: str) -> dict[str, float]:
     worker: Worker = process._changeover
     return worker.update(name)
+
+
+def finish(process: Any) -> None:
+    process._changeover.finish()
 
 
 def leave(process: Any) -> dict[str, float]:

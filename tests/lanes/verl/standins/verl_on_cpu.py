@@ -1,11 +1,12 @@
 """Lets verl train on a CPU. verl imports this in each process, as one of VERL_USE_EXTERNAL_MODULES.
 
-Nothing here touches how verl syncs, or when it moves anything.
+Nothing here touches how verl syncs, or when it asks for a move.
 """
 
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import sys
 
@@ -102,6 +103,12 @@ def _critic_without_flash_attention(module):
 
     load = Critic.from_pretrained
     Critic.from_pretrained = lambda **options: load(**options | {"attn_implementation": "sdpa"})
+
+
+@after_import("changeover.frameworks.verl.offload")
+def _room_in_every_other_rollout(module):
+    turns = itertools.cycle([False, True])
+    module.has_room = lambda engine_bytes: next(turns)
 
 
 def _over_gloo(start, backend=None, **options):
