@@ -69,7 +69,7 @@ class WorkerAdapter(EngineAdapter):
             return
         self._wait_for_device()
         if WEIGHTS in tags:
-            self._sleep(1 if keep_weights else 2)
+            self._sleep(tags, 1 if keep_weights else 2)
         elif releases.DISCARD:
             releases.DISCARD.of(self._worker)((KV_CACHE,))
         else:
@@ -105,14 +105,14 @@ class WorkerAdapter(EngineAdapter):
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
-    def _sleep(self, level: int) -> None:
+    def _sleep(self, tags: set[str], level: int) -> None:
         pool = self._pool
         try:
             with pool.showing(pool.awake()):
                 self._worker.sleep(level)
         except Exception:
-            if pool.awake({WEIGHTS, KV_CACHE}):
-                self.resume({WEIGHTS})  # the Guard still takes them to have memory
+            if pool.awake(tags):
+                self.resume(tags)  # the Guard still takes them to have memory
                 raise
             # It asserts that the GPU's free memory has grown, which another process can make untrue.
             log.warning("vLLM complained after it had gone to sleep", exc_info=True)

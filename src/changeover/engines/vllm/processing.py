@@ -15,13 +15,17 @@ from changeover.errors import ChangeoverError
 
 @contextmanager
 def as_when_loading(config: Any, device: torch.device) -> Iterator[None]:
-    with (
-        releases.SET_CONFIG.get()(config),
-        releases.SET_DTYPE.get()(config.model_config.dtype),
-        torch.cuda.device(device if device.type == "cuda" else -1),
-        torch.no_grad(),
-    ):
-        yield
+    dtype = torch.get_default_dtype()  # vLLM's own helper doesn't always put it back after an error
+    torch.set_default_dtype(config.model_config.dtype)
+    try:
+        with (
+            releases.SET_CONFIG.get()(config),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def is_attention(layer: nn.Module) -> bool:

@@ -212,7 +212,6 @@ def loadable(draft: Any) -> Iterator[None]:
 _LAYERS, _RELOAD = "vllm.model_executor.layers", "vllm.model_executor.model_loader.reload"
 STEP = "process_weights_after_loading"
 SET_CONFIG = need("vllm.config:set_current_vllm_config")
-SET_DTYPE = need("vllm.utils.torch_utils:set_default_torch_dtype")
 LAYER_INFO = need(f"{_RELOAD}.layerwise:get_layerwise_info")
 ORIGINAL_LOADER = need(f"{_RELOAD}.layerwise:_get_original_loader")
 UNRECORDED = need(f"{_RELOAD}.meta:SKIP_TENSORS")
@@ -227,6 +226,7 @@ need(f"{_RELOAD}.types:LayerReloadingInfo.restore_metadata")
 need(f"{_LAYERS}.linear:LinearBase.quant_method")
 need("vllm.model_executor.parameter:BasevLLMParameter.weight_loader")
 need("vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.base_layer")
+_LORA_LOADS = need("vllm.lora.layers.base:BaseLayerWithLoRA.load_weights", since="0.28")
 need(f"{_LAYERS}.fused_moe.fused_moe_method_base:FusedMoEMethodBase.moe_kernel")
 need(f"{_LAYERS}.fused_moe.fused_moe_modular_method:FusedMoEModularMethod.old_quant_method")
 need(f"{_LAYERS}.quantization.base_config:QuantizeMethodBase.{STEP}")
@@ -267,6 +267,24 @@ def has_own_step(module: Any, *, is_model: bool) -> bool:
     if _ANY_STEP:
         return bool(getattr(module, "_fse_fuse_gate", True))  # without it, an MoE runner's step is empty
     return is_model or (bool(_HPC) and isinstance(module, _HPC.get()))
+
+
+@contextmanager
+def through_lora(model: Any) -> Iterator[None]:
+    """Older loaders can't find a layer inside its LoRA wrapper, so the wrappers step aside."""
+    wrapped = [
+        (parent._modules, name, child)
+        for parent in (() if _LORA_LOADS else model.modules())
+        for name, child in parent._modules.items()
+        if child is not None and "base_layer" in child._modules
+    ]
+    try:
+        for children, name, wrapper in wrapped:
+            children[name] = wrapper.base_layer
+        yield
+    finally:
+        for children, name, wrapper in wrapped:
+            children[name] = wrapper
 
 
 def head_packing(module: Any) -> Callable[[], None] | None:

@@ -189,7 +189,8 @@ class Weights:
 
 def _load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
     _zero_padding(model)
-    model.load_weights(weights)
+    with releases.through_lora(model):
+        model.load_weights(weights)
 
 
 def _zero_padding(model: nn.Module) -> None:

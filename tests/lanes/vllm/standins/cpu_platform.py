@@ -57,9 +57,12 @@ def inspect_in_process(registry):
     registry._run_in_subprocess = lambda function: function()
 
 
-def allow_pipelines(cpu_model_runner):
-    """A later stage gets its input's memory in a warm-up, which an eager engine on a CPU skips."""
+def adjust_warm_up(cpu_model_runner):
+    """A later stage gets its input's memory in a warm-up, which an eager engine on a CPU may skip."""
     runner = cpu_model_runner.CPUModelRunner
+    runner._dummy_sampler_run = lambda self, hidden: (
+        hidden
+    )  # the kernels that accept drafts have no stand-ins
     load = runner.load_model
 
     def load_model(self, *args, **kwargs):

@@ -28,7 +28,7 @@ _AFTER_IMPORT = {
     "vllm.distributed.device_communicators.shm_broadcast": ("cpu_platform", "wait_without_spinning"),
     "vllm.model_executor.models.registry": ("cpu_platform", "inspect_in_process"),
     "vllm.model_executor.custom_op": ("cpu_platform", "prefer_native"),
-    "vllm.v1.worker.cpu_model_runner": ("cpu_platform", "allow_pipelines"),
+    "vllm.v1.worker.cpu_model_runner": ("cpu_platform", "adjust_warm_up"),
     "vllm.v1.worker.cpu.standalone_model_runner": ("cpu_runner", "install"),
     "vllm.platforms.cpu": ("cpu_platform", "describe_cpu"),
     "vllm.v1.worker.cpu_worker": ("cpu_sleep", "install"),
