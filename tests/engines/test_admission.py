@@ -69,13 +69,13 @@ class Engine(admission.Scheduler):
             sending.join(30)
         return answer.error
 
-    def stock(self, step, fails=False, wrote=True):
+    def stock(self, step, fails=False, wrote=True, names=()):
         def run():
             if fails:
                 raise ChangeoverError("it failed")
 
         rank = self.toy.own
-        self.gate.observe([rank.attempt(lambda: rank.stock_update(step, run, lambda: wrote))])
+        self.gate.observe([rank.attempt(lambda: rank.stock_update(step, run, lambda: wrote, set(names)))])
         return rank.guard.state
 
 
@@ -181,7 +181,8 @@ def test_nothing_is_served_from_a_cache_that_could_not_be_cleared(engine):
         ("begin write! end begin end", "broken"),
         ("begin write! end begin write end", "serving"),
         ("begin write begin", "broken"),
-        ("write! write", "broken"),
+        ("write:ab! write:a write:c", "broken"),
+        ("write:ab! write:a write:bc", "serving"),
         ("write! reload", "serving"),
         ("reload-", "serving"),
         ("sleep begin end", "mapped"),
@@ -192,11 +193,12 @@ def test_nothing_is_served_from_a_cache_that_could_not_be_cleared(engine):
     ],
 )
 def test_the_engines_own_updates(engine, steps, state):
-    """A step with ! fails after writing, and one with - fails before."""
+    """A step with ! fails after writing, and one with - fails before. Each letter after : is a tensor."""
     for step in steps.split():
         if step == "sleep":
             engine.toy.own.release()
             engine.toy.own.resume()
         else:
-            engine.stock(step.rstrip("!-"), fails=step[-1] in "!-", wrote=step[-1] != "-")
+            kind, _, names = step.rstrip("!-").partition(":")
+            engine.stock(kind, fails=step[-1] in "!-", wrote=step[-1] != "-", names=names)
     assert engine.toy.own.guard.state == state

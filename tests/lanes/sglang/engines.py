@@ -36,6 +36,7 @@ PROMPTS = [[5, 17, 99, 3, 41, 8], [200, 7, 7, 120], list(range(10, 50))]
 SETTINGS = {
     "qwen3": {"max_position_embeddings": 4096},
     "qwen3_moe": {},
+    "glm4_moe": {},
     "deepseek_v3": {"moe_layer_freq": 1},
 }
 

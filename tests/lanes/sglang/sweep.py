@@ -1,7 +1,7 @@
 """Generates SGLang's column in docs/engines.md. Each model is built by SGLang's own ModelRunner."""
 
 import logging
-from importlib import import_module
+from importlib import import_module, metadata
 
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.static import StaticState
@@ -86,12 +86,8 @@ class Adapter(EngineAdapter):
 
 
 def load(folder, options):
-    from sglang.srt import runtime_context
     from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.distributed import bootstrap
-    from sglang.srt.layers.moe import initialize_moe_config
     from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.server_args import ServerArgs
 
     arguments = ServerArgs(
@@ -99,18 +95,40 @@ def load(folder, options):
         skip_tokenizer_init=True, disable_overlap_schedule=True, disable_radix_cache=True,
         mem_fraction_static=0.8, **{"attention_backend": "torch_native"} | options,
     )  # fmt: skip
+    factory._ROPE_DICT.clear()  # a process keeps these for its one model
+    start_runner = _oldest_runner if metadata.version("sglang") == "0.5.12" else _runner
+    return Adapter(start_runner(arguments, lambda: ModelConfig.from_server_args(arguments)).model)
+
+
+def _runner(arguments, make_config):
+    from sglang.srt import runtime_context
+    from sglang.srt.distributed import bootstrap
+    from sglang.srt.layers.moe import initialize_moe_config
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
     ranks = runtime_context.SpawnRanks(world_rank=_place["rank"], gpu_id=_place["rank"])
     runtime_context.publish(arguments, role="scheduler", ranks=ranks)
     initialize_moe_config()
-    config = ModelConfig.from_server_args(arguments)
+    config = make_config()
     if not _place.get("joined"):
         bootstrap.init_parallel_runtime(server_args=arguments, device="cpu", dist_port=_place["port"])
         _place["joined"] = True
     bootstrap.init_layer_runtime(model_config=config)
-    # What a process keeps for its one model.
-    factory._ROPE_DICT.clear()
     runtime_context.get_resources().expert_location_metadata = None
-    return Adapter(ModelRunner(config, 0.8, _place["rank"], _place["port"], arguments).model)
+    return ModelRunner(config, 0.8, _place["rank"], _place["port"], arguments)
+
+
+def _oldest_runner(arguments, make_config):
+    from sglang.srt.eplb import expert_location
+    from sglang.srt.layers.moe import initialize_moe_config
+    from sglang.srt.model_executor import model_runner
+
+    initialize_moe_config(arguments)
+    expert_location._global_expert_location_metadata = None
+    rank, port = _place["rank"], _place["port"]
+    runner = model_runner.ModelRunner(make_config(), 0.8, rank, rank, RANKS, 0, 1, 0, 1, port, arguments)
+    model_runner.initialize_model_parallel = lambda **_: None  # later runners find the groups made
+    return runner
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ def refuse_derived(model: nn.Module, attributes: Set[str], frozen: Sequence[str]
     """`attributes` hold such copies, or are flags that say a layer has made them. Most appear at a forward
     pass, so ask before every sync."""
     for prefix, module in walk(model):
-        for name in attributes & vars(module).keys():
-            held, own = vars(module)[name], dict(module.named_parameters(prefix[:-1]))
+        for name in (attributes & vars(module).keys()) | (attributes & module._buffers.keys()):
+            held, own = getattr(module, name), dict(module.named_parameters(prefix[:-1]))
             live = {parameter.untyped_storage().data_ptr() for parameter in own.values()}
             copies = {tensor.untyped_storage().data_ptr() for tensor in tensors_within(held).values()} - live
             if (held is True or copies) and not (own and all(matches(one, frozen) for one in own)):

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from functools import partial
 
 from changeover.engines.base.adapter import EngineAdapter
@@ -80,15 +80,22 @@ class Rank:
             adapter.together(lambda: self.guard.restore(adapter.static.restore))
         self.guard.resume(tags, adapter.resume)
 
-    def stock_update(self, step: StockStep, run: Callable[[], object], wrote: Callable[[], bool]) -> None:
-        """`run` is one of the engine's own update calls. `wrote` is asked only if it raises."""
+    def stock_update(
+        self,
+        step: StockStep,
+        run: Callable[[], object],
+        wrote: Callable[[], bool],
+        names: Set[str] = frozenset(),
+    ) -> None:
+        """`run` is one of the engine's own update calls, and `wrote` is asked only if it raises. By the time
+        it ends, `names` holds the tensors that it is known to have loaded."""
         self.guard.begin_update()
         try:
             run()
         except BaseException:
-            self.guard.end_stock_step(step, failed=True, wrote=wrote())
+            self.guard.end_stock_step(step, names, failed=True, wrote=wrote())
             raise
-        if self.guard.end_stock_step(step, failed=False, wrote=True):
+        if self.guard.end_stock_step(step, names, failed=False, wrote=True):
             self._lost = []
 
     @property
@@ -127,8 +134,12 @@ class Rank:
 
     def _adopt(self, config: LinkConfig) -> None:
         """One link at a time has a Receiver, so a trainer that died can't keep its memory mapped here."""
-        if config == self.config:
-            return
+        if config != self.config:
+            self.adapter.together(lambda: self._check_link(config))
+            self._detach()
+            self.config = config
+
+    def _check_link(self, config: LinkConfig) -> None:
         self.adapter.check(config)
         opens = os.path.isdir(config.address) and os.access(config.address, os.R_OK | os.W_OK | os.X_OK)
         if not opens and not is_tcp(config.address):
@@ -141,8 +152,6 @@ class Rank:
                 f"{some(lost)} can't be frozen: they were dropped in a sleep, or half written, before this "
                 "link. Send them once, or restart the engine."
             )
-        self._detach()
-        self.config = config
 
     def _attached(self) -> Receiver:
         if self._receiver is None:

@@ -13,7 +13,7 @@ transition is given the action that performs it, and takes effect only if that r
 already happened does nothing, and its action isn't called.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Literal
 
 from changeover.errors import ChangeoverError
@@ -35,6 +35,8 @@ class Guard:
         self._restored = self._filled = True
         self._updating = self._broken = self._sync_failed = False
         self._session: _Session | None = None
+        self._spoilt: set[str] = set()
+        """The tensors of the engine's own writes that failed."""
         self._serves_in_session = serves_in_session
 
     @property
@@ -120,7 +122,7 @@ class Guard:
         elif wrote:
             self._broken = self._sync_failed = True
 
-    def end_stock_step(self, step: StockStep, *, failed: bool, wrote: bool) -> bool:
+    def end_stock_step(self, step: StockStep, names: Set[str], *, failed: bool, wrote: bool) -> bool:
         """Whether it has left every weight filled.
 
         Nothing proves that the engine's own updates are complete, so they are trusted as far as they go
@@ -131,13 +133,15 @@ class Guard:
         if failed:
             if wrote or (begun and step in ("write", "end")):
                 self._broken = True
+                self._spoilt |= names
                 if session is not None:
                     session.whole = False
         elif step == "reload":
             return self._refill()
         elif step == "write":
             if session is None:  # a release without sessions never says which write is the last
-                self._filled = True
+                self._spoilt -= names
+                self._filled, self._broken = True, self._sync_failed or bool(self._spoilt)
             else:
                 session.wrote = True
         elif step == "end" and session is not None and begun and session.whole and not self._sync_failed:
@@ -149,6 +153,7 @@ class Guard:
 
     def _refill(self) -> bool:
         self._filled, self._broken, self._sync_failed, self._session = True, False, False, None
+        self._spoilt = set()
         return True
 
     def _not_updating(self, wish: str) -> None:

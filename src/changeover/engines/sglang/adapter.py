@@ -117,7 +117,7 @@ class SGLangAdapter(EngineAdapter):
             return "Its weights are shared with other engines. Start it with --weight-cache-mode off."
         if setting("cpu_offload_gb") or setting("offload_group_size") > 0:
             return "Weights on the host can't be synced. Drop --cpu-offload-gb and --offload-group-size."
-        external = scheduler.enable_hicache_storage or getattr(scheduler, "enable_lmcache", False)
+        external = scheduler.enable_hicache_storage or setting("enable_lmcache") or setting("enable_flexkv")
         if external and not config.keep_cache:
             return "Its external KV store would go stale. Start it without one, or pass keep_cache=True."
         if releases.in_session(scheduler):

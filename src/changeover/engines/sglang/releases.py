@@ -47,6 +47,10 @@ HOOKS.members(
     "token_to_kv_pool_allocator tp_cpu_group tp_worker waiting_queue",
 )
 HOOKS.members(_RUNNER, "model model_config")
+HOOKS.members(f"{_MANAGERS}.tp_worker", "TpModelWorker.model_runner")
+HOOKS.members("sglang.srt.configs.model_config:ModelConfig", "model_path quantization")
+HOOKS.members("sglang.srt.mem_cache.allocator", "BaseTokenToKVPoolAllocator.get_kvcache")
+HOOKS.members("sglang.srt.eplb.expert_location", "ExpertLocationMetadata.physical_to_logical_map_cpu")
 HOOKS.members(
     _IO,
     "AbortReq.abort_all AbortReq.finished_reason BaseReq.rid CheckWeightsReqInput.action "
@@ -61,6 +65,7 @@ HOOKS.members(
 HOOKS.members(f"{_MANAGERS}.communicator:FanOutCommunicator", "_fan_out", feature=IN_PROCESS)
 HOOKS.members(_ENGINE, "get_all_child_pids loop tokenizer_manager", feature=IN_PROCESS)
 HOOKS.members("sglang.srt.layers.quantization.fp8:Fp8Config", "weight_block_size", feature=FP8)
+HOOKS.members("sglang.srt.layers.quantization.fp8:Fp8LinearMethod", "use_marlin", feature=FP8)
 HOOKS.members("sglang.srt.mem_cache.memory_pool:KVCache", "mem_usage")
 EXPERT_MAP = HOOKS.need("sglang.srt.eplb.expert_location:get_global_expert_location_metadata")
 GRAPHS_SLEEP = HOOKS.need("sglang.srt.environ:Envs.SGLANG_MEMORY_SAVER_CUDA_GRAPH")
@@ -96,7 +101,11 @@ HOOKS.members(
     since="0.5.21",
 )
 HOOKS.members(_SCHEDULER, "rust_server", since="0.5.17")
-HOOKS.members(_SCHEDULER, "enable_lmcache", since="0.5.21")
+HOOKS.members(
+    "sglang.srt.multimodal.processors.base_processor:BaseMultimodalProcessor",
+    "clear_preprocess_cache",
+    since="0.5.18",
+)
 _OWN_REFUSAL = HOOKS.need(
     "sglang.srt.model_executor.model_runner_components.weight_updater:_unsupported_derived_weight_cache_error",
     since="0.5.17",
@@ -105,7 +114,7 @@ _LISTS_DRAFTS = HOOKS.need(f"{_UPDATER}._select_runners", since="0.5.21", featur
 HOOKS.members(_RUNNER, "is_draft_worker", feature=DRAFTS)
 
 _NAMESPACED = HOOKS.need(f"{_CONTEXT}:get_exec", since="0.5.17")
-HOOKS.members(_CONTEXT, "get_model get_parallel", since="0.5.17")
+HOOKS.members(_CONTEXT, "get_memory get_model get_parallel", since="0.5.17")
 
 
 def _setting(owner: str, name: str, **span: str) -> Hook:
@@ -120,6 +129,8 @@ _SETTINGS = {
         ("get_parallel", "", "parallel:Parallel", "enable_dp_attention_local_control_broadcast", {}),
         ("get_parallel", "", "parallel:Parallel", "enable_dp_attention", {"until": "1.0"}),
         ("get_parallel", "", "parallel:Parallel", "dwdp_size", {"since": "0.5.17"}),
+        ("get_memory", "", "memory:Memory", "enable_lmcache", {}),
+        ("get_memory", "", "memory:Memory", "enable_flexkv", {"since": "0.5.16"}),
         ("get_model", "", "model:Model", "weight_cache_mode", {"since": "0.5.17"}),
         ("get_exec", "features.", "exec_:ExecFeatures", "enable_memory_saver enable_weights_cpu_backup", {}),
         ("get_exec", "offload.", "exec_:ExecOffload", "cpu_offload_gb offload_group_size", {}),
@@ -154,9 +165,13 @@ KV_SCALES = ("*.k_scale", "*.v_scale")
 """Parameters that an FP8 model's attention layers have, and that no trainer does."""
 DERIVED = frozenset({
     "_mega_moe_weights_built", "_megamoe_weights_built", "_hpc_q_norm_w_fp32", "_attn_res_cw_cache",
-    "_mix_up_weight_padded", "_split2_hi", "_qk_gamma_bf16",
+    "_mix_up_weight_padded", "_split2_hi", "_qk_gamma_bf16", "_fused_hc_weights", "_mix_flydsl_weights",
+    "_downsample_linear_weight", "_fused_norm_weight_fp32",
 })  # fmt: skip
 """See base/derived.py. These are the ones for which SGLang doesn't refuse its own updates."""
+CASTS = {"_weight_fp32": "weight"}
+"""Buffers that a layer fills from a parameter at its first forward pass, as GLM's router does before 0.5.19.
+Each sync fills them again."""
 
 
 def kind_of(request: Any) -> str | None:

@@ -19,10 +19,12 @@ class StockUpdates:
     def __init__(self, ranks: Ranks, rank: Rank, weights: Weights) -> None:
         self._ranks, self._rank, self._weights = ranks, rank, weights
         self._wrote = False
+        self._names: set[str] = set()
 
     def run(self, request: Any, stock: Callable[[], Any]) -> Any:
         """SGLang's output for the request, or the same ChangeoverError on every rank."""
         step, outputs = cast(StockStep, releases.kind_of(request)), []
+        self._names = set()
 
         def attempt() -> None:
             # What doesn't go through the loader can't be seen to write, and so is taken to.
@@ -44,7 +46,7 @@ class StockUpdates:
             if failed:
                 raise ChangeoverError(max(self._ranks.gather(failure or "")))
 
-        self._rank.stock_update(step, attempt, lambda: self._wrote)
+        self._rank.stock_update(step, attempt, lambda: self._wrote, self._names)
         return outputs[0]
 
     @contextmanager
@@ -55,6 +57,7 @@ class StockUpdates:
         def noted(weights: Iterable[Any]) -> Iterator[Any]:
             for item in weights:
                 self._wrote = True
+                self._names.add(item[0])
                 yield item
 
         def load_weights(weights: Iterable[Any], *arguments: Any, **options: Any) -> Any:

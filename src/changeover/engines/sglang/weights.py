@@ -45,7 +45,7 @@ class Weights:
         self.frozen: tuple[str, ...] = releases.KV_SCALES if fp8 else ()
         if fp8:
             releases.HOOKS.require(releases.FP8)
-        self._misfits = [(name, why) for name, m, how in fp8 if (why := _fp8_misfit(m, how))]
+        self._misfits = [f"{name[:-1]} {why}" for name, m, how in packed if (why := _misfit(m, how))]
 
     @cached_property
     def gpu_bytes(self) -> int:
@@ -54,11 +54,7 @@ class Weights:
 
     def check(self, frozen: Sequence[str]) -> None:
         if self._misfits:
-            prefix, why = self._misfits[0]
-            raise ChangeoverError(
-                f"{prefix[:-1]} {why}, and only FP8 with a float32 scale for each {BLOCK} x {BLOCK} block "
-                "can be synced. Start it from such a checkpoint, with a back end that keeps the format."
-            )
+            raise ChangeoverError(self._misfits[0])
         refuse_derived(self.module, releases.DERIVED, frozen)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -93,6 +89,11 @@ class Weights:
             written = wrote()
             for layer in opened:
                 layer.repack(written)
+        for module in self.module.modules():
+            for cast, source in releases.CASTS.items():
+                if (kept := module._buffers.get(cast)) is not None:
+                    with torch.inference_mode():
+                        kept.copy_(getattr(module, source))
         for model in self.models:  # after a failed update of its own, SGLang would raise at a forward pass
             if vars(model).get("_weights_invalid_error"):
                 vars(model)["_weights_invalid_error"] = None
@@ -155,6 +156,25 @@ class _Layer:
 
 def _is_fp8(method: Any) -> bool:
     return type(getattr(method, "quant_config", None)).__name__ == "Fp8Config"
+
+
+def _misfit(layer: nn.Module, method: Any) -> str | None:
+    if _is_fp8(method) and (why := _fp8_misfit(layer, method)):
+        return (
+            f"{why}, and only FP8 with a float32 scale for each {BLOCK} x {BLOCK} block can be synced. Start "
+            "it from such a checkpoint, with a back end that keeps the format."
+        )
+    experts = layer._parameters.get("w13_weight")
+    if (
+        experts is not None
+        and experts.dim() > 3
+        and "restore_weights_before_loading" not in vars(type(method))
+    ):
+        return (
+            "keeps its experts in a kernel's blocks, which this release of SGLang can't unpack. Start it "
+            "with --moe-runner-backend triton, or install SGLang 0.5.23 or later."
+        )
+    return None
 
 
 def _fp8_misfit(layer: nn.Module, method: Any) -> str | None:

@@ -46,10 +46,6 @@ def test_a_wrong_shape_by_a_stock_route_does_not_kill_the_engine(live):
     with pytest.raises(Exception, match="broken"):
         outputs(live.engine)
     assert stock_update(live.engine, MODELS[1].state_dict())[0]
-    if not SESSIONS:  # nothing says that this write was the last of a whole update
-        with pytest.raises(Exception, match="broken"):
-            outputs(live.engine)
-        sync(1, live.engine)
     assert outputs(live.engine) == live.fresh[1]
 
 

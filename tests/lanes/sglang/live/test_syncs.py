@@ -13,10 +13,12 @@ from changeover.engines.dispatch import adapt
 from tests.lanes.sglang.engines import (
     PROMPTS,
     RELEASE,
+    Server,
     essence,
     outputs,
     probe,
     request,
+    saved,
     tiny,
 )
 from tests.lanes.sglang.live.shared import MODELS, PREFIX, stock_update, sync
@@ -72,6 +74,16 @@ def test_experts_that_are_packed_only_once_are_refused(live):
         sync(1, live.engine)
     probe(live.engine, "pack_for_mega_moe", packed=False)
     assert outputs(live.engine) == live.fresh[0]
+
+
+def test_a_router_that_keeps_its_weights_in_float32_is_renewed(tmp_path):
+    folders = [saved(tiny("glm4_moe", version), tmp_path / str(version)) for version in (0, 1)]
+    one_rank = {"environment": {"SGLANG_CPU_OMP_THREADS_BIND": "0"}, "tp_size": 1}
+    with Server(folders[0], **one_rank) as server, Server(folders[1], **one_rank) as fresh:
+        assert outputs(server) != outputs(fresh)
+        with changeover.connect(tiny("glm4_moe", 1), server.url) as link:
+            link.sync()
+        assert outputs(server) == outputs(fresh)
 
 
 @pytest.mark.parametrize("keep_cache", [False, True])
