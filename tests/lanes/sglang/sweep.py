@@ -91,7 +91,7 @@ def load(folder, options):
     from sglang.srt.server_args import ServerArgs
 
     arguments = ServerArgs(
-        model_path=folder, device="cpu", tp_size=RANKS,
+        model_path=folder, device="cpu", tp_size=RANKS, max_total_tokens=256, max_running_requests=2,
         skip_tokenizer_init=True, disable_overlap_schedule=True, disable_radix_cache=True,
         mem_fraction_static=0.8, **{"attention_backend": "torch_native"} | options,
     )  # fmt: skip

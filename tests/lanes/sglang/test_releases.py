@@ -12,9 +12,9 @@ from sglang.srt.managers.io_struct import RpcReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins import load_plugins
 
-intake = Scheduler.process_input_requests
+before = [Scheduler.process_input_requests]  # SGLang would rebind a plain name too
 load_plugins()
-assert Scheduler.process_input_requests is intake
+assert Scheduler.process_input_requests is before[0]
 print(Scheduler.handle_rpc_request(None, RpcReqInput(method="changeover:{}")).message)
 """
 
@@ -24,9 +24,9 @@ def test_a_release_that_lacks_an_attribute_is_left_alone_and_says_which(tmp_path
     shutil.copytree(Path(util.find_spec("sglang").origin).parent, copy, copy_function=os.symlink)
     text = (file := copy / "srt/managers/scheduler.py").read_text()
     file.unlink()
-    file.write_text(text.replace("waiting_queue", "pending"))
+    file.write_text(text.replace("tp_cpu_group", "pending"))
     said = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True, cwd=tmp_path, timeout=200)
-    assert "has no sglang.srt.managers.scheduler.Scheduler.waiting_queue, which" in said
+    assert "has no sglang.srt.managers.scheduler.Scheduler.tp_cpu_group, which" in said
 
 
 def test_the_client_of_a_server_imports_no_sglang():
