@@ -44,3 +44,8 @@ def test_grpo_says_that_vllm_is_missing(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     with fails("vLLM can't be imported", "--engine local"):
         engines.start(SimpleNamespace(engine="vllm", temperature=1.0), torch.device("cpu"), torch.float32)
+
+
+def test_grpo_refuses_a_temperature_that_vllm_would_change():
+    with fails("vLLM takes 0.01 to 2"):
+        engines.start(SimpleNamespace(engine="vllm", temperature=0.001), torch.device("cpu"), torch.float32)

@@ -45,8 +45,8 @@ def fresh(checkpoint):
     from tests.lanes.vllm import engines
 
     @cache
-    def answers(kind, version, **options):
-        with engines.llm(checkpoint(kind, version), enable_sleep_mode=False, **options) as engine:
+    def answers(kind, version):
+        with engines.llm(checkpoint(kind, version), enable_sleep_mode=False) as engine:
             return engines.answers(engine)
 
     return answers

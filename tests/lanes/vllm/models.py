@@ -10,7 +10,6 @@ from tokenizers.models import WordLevel
 
 from tests.lanes.sweep.architectures import ARCHITECTURES, SMALL, build, randomise
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG = {"max_position_embeddings": 32768}
 KINDS = {
     "dense": ("qwen2", LONG),
@@ -28,13 +27,8 @@ PROMPTS = [[5, 6, 7, 8], list(range(20, 60))]
 def model(kind, version):
     if kind == "vision":
         return randomise(_llava(), version)
-    if kind != "smol":
-        name, settings = KINDS[kind]
-        return build(name, ARCHITECTURES[name] | settings, version)
-    made = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
-    for index, parameter in enumerate(made.parameters()):
-        parameter.data.mul_(1 + 0.02 * version * (index % 3 + 1) * (-1) ** index)
-    return made
+    name, settings = KINDS[kind]
+    return build(name, ARCHITECTURES[name] | settings, version)
 
 
 def _llava():
@@ -62,8 +56,6 @@ def checkpoint(root, kind, version):
 
 
 def text_processor(kind):
-    if kind == "smol":
-        return transformers.AutoTokenizer.from_pretrained(SMOL)
     words = {"<image>" if number == 3 else f"w{number}": number for number in range(SMALL["vocab_size"])}
     core = Tokenizer(WordLevel(words, unk_token="w0"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

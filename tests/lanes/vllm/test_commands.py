@@ -36,11 +36,6 @@ def test_grpo(checkpoint, tmp_path):
     assert all(step["grad_norm"] > 0 and step["logprob_gap"] < ROUNDING for step in steps), steps
 
 
-def test_grpo_refuses_a_temperature_that_vllm_would_change(checkpoint, tmp_path):
-    done = grpo(tmp_path, checkpoint("text", 1), "--engine vllm --trainer fsdp --temperature 0.001")
-    assert done.returncode != 0 and "vLLM takes 0.01 to 2" in " ".join(done.stderr.split())
-
-
 def test_the_doctor():
     (finding,) = systems.engine(systems.Setup(engine="vllm", timeout=280), 0)
     assert finding.level == "ok", finding

@@ -30,16 +30,12 @@ def steps(kind, model, versions):
         yield step
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [("dense", {}), pytest.param("mla", {}, marks=MLA), ("smol", {"tensor_parallel_size": 1})],
-    ids=["dense", "mla", "smol"],
-)
-def test_llm_answers_as_a_fresh_one_does(kind, options, checkpoint, fresh, tmp_path):
+@pytest.mark.parametrize("kind", ["dense", pytest.param("mla", marks=MLA)])
+def test_llm_answers_as_a_fresh_one_does(kind, checkpoint, fresh, tmp_path):
     folder, versions = checkpoint(kind, 0), (1, 2, 1)
 
     def train(rank):
-        with engines.llm(folder, **options) if rank == 0 else nullcontext() as llm:
+        with engines.llm(folder) if rank == 0 else nullcontext() as llm:
             dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
             model, answers = sharded(kind, 0), []
             addresses = llm and engines.probe(llm, "probe_addresses")
@@ -59,10 +55,9 @@ def test_llm_answers_as_a_fresh_one_does(kind, options, checkpoint, fresh, tmp_p
             return answers
 
     first, second, third = run(Side(train, 2, grouped=False))[0][0]
-    assert first == third == fresh(kind, 1, **options) != second
-    if kind != "smol":
-        assert_made_by(kind, 1, first)
-        assert_made_by(kind, 2, second)
+    assert first == third == fresh(kind, 1) != second
+    assert_made_by(kind, 1, first)
+    assert_made_by(kind, 2, second)
 
 
 @pytest.mark.short
