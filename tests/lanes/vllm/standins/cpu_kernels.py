@@ -72,6 +72,11 @@ def sample(logits, seeds):
     return (logits - torch.stack(noise).log()).argmax(-1)
 
 
+def gate(output, values):
+    gates, ups = values.chunk(2, dim=-1)
+    output.copy_(F.silu(gates) * ups)
+
+
 def to_fp8(output, values, scale, group_shape=None):
     output.copy_((values.float() / scale).clamp(-448, 448))
 
@@ -95,6 +100,7 @@ def install(ops):
     torch.ops._C.fused_gumbel_argmax = sample
     torch.ops._C.static_scaled_fp8_quant = to_fp8
     torch.ops._C.dynamic_scaled_fp8_quant = to_scaled_fp8
+    torch.ops._C.silu_and_mul = gate
     torch.ops._C.gelu_new = lambda output, x: output.copy_(F.gelu(x, approximate="tanh"))
     torch.ops._C.prepack_moe_weight = pack_experts
     torch.ops._C.cpu_fused_moe = experts
