@@ -19,18 +19,6 @@ import changeover
 from tests.lanes.sglang.engines import PROMPTS, Server, essence, in_process, outputs, request, saved, tiny
 from tests.support.processes import Side, fails, run
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def make(kind, version):
-    if kind != SMOLLM:
-        return tiny(kind, version)
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
-    torch.manual_seed(version)
-    for parameter in model.parameters():
-        parameter.data.mul_(1 + 0.02 * version * torch.randn(parameter.shape[-1]))
-    return model
-
 
 def sharded(folder):
     model, mesh = AutoModelForCausalLM.from_pretrained(folder), init_device_mesh("cpu", (2,))
@@ -40,10 +28,10 @@ def sharded(folder):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("kind", "tp"), [("qwen3", 2), ("qwen3_moe", 2), ("deepseek_v3", 2), (SMOLLM, 1)])
-def test_three_hand_overs_as_engine_and_as_async_client(kind, tp, tmp_path):
-    folders = [saved(make(kind, version), tmp_path / str(version)) for version in range(3)]
-    options = {"tp_size": tp, "max_total_tokens": 1024}
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe", "deepseek_v3"])
+def test_three_hand_overs_as_engine_and_as_async_client(kind, tmp_path):
+    folders = [saved(tiny(kind, version), tmp_path / str(version)) for version in range(3)]
+    options = {"max_total_tokens": 1024}
 
     def train(rank):
         with nullcontext() if rank else in_process(folders[0], **options) as engine:

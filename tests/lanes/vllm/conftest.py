@@ -21,7 +21,6 @@ multiprocessing.set_forkserver_preload(
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "short: CI runs it on the older releases too")
     config.addinivalue_line(
         "markers", "needs(name): of vLLM's, without which the release can't do it on a CPU"
     )

@@ -34,6 +34,7 @@ def linked(live):
         yield make
 
 
+@pytest.mark.short
 def test_drain_finishes_requests_on_the_old_weights_and_holds_new_ones(live, linked):
     link, requests = linked(), InFlight(live, 200, 200)
     with ThreadPoolExecutor(1) as pool:
@@ -59,6 +60,7 @@ def test_drain_gives_up_on_a_stuck_request_by_the_deadline(live, linked):
     assert outputs(live.server) == live.fresh[1]
 
 
+@pytest.mark.short
 def test_abort(live, linked):
     link, requests = linked(in_flight="abort"), InFlight(live, 600, STUCK)
     link.sync()
@@ -75,6 +77,7 @@ def test_keep_goes_on_under_the_new_weights(live, linked, keep_cache):
     assert requests.ends()[6] == ("abort", by(1, 2))
 
 
+@pytest.mark.short
 def test_kept_requests_outlast_a_sleep(live):
     with changeover.connect(tiny("qwen3", 1), live.url, offload=[], in_flight="keep") as link:
         with link.rollout():

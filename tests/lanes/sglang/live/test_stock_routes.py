@@ -18,6 +18,7 @@ from tests.lanes.sglang.live.shared import MODELS, SESSIONS, InFlight, session, 
 from tests.support.processes import fails
 
 
+@pytest.mark.short
 def test_stock_routes_work_beside_ours(live):
     engine = live.engine
     with changeover.connect(MODELS[0], engine) as link:
@@ -40,6 +41,7 @@ def test_stock_routes_work_beside_ours(live):
     assert live.server.post("/weights_checker", action="snapshot").json()["success"]
 
 
+@pytest.mark.short
 def test_a_wrong_shape_by_a_stock_route_does_not_kill_the_engine(live):
     success, message = stock_update(live.engine, {"model.norm.weight": torch.zeros(3)})
     assert not success and "[3]" in message and "[128]" in message

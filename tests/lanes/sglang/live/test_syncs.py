@@ -25,6 +25,7 @@ from tests.lanes.sglang.live.shared import MODELS, PREFIX, stock_update, sync
 from tests.support.processes import fails
 
 
+@pytest.mark.short
 def test_replicas_of_both_kinds(live):
     model = tiny("qwen3", 0)
     with changeover.connect(model, [live.engine, live.url + "/v1"], offload=[]) as link:
@@ -76,6 +77,7 @@ def test_experts_that_are_packed_only_once_are_refused(live):
     assert outputs(live.engine) == live.fresh[0]
 
 
+@pytest.mark.short
 def test_a_router_that_keeps_its_weights_in_float32_is_renewed(tmp_path):
     folders = [saved(tiny("glm4_moe", version), tmp_path / str(version)) for version in (0, 1)]
     one_rank = {"environment": {"SGLANG_CPU_OMP_THREADS_BIND": "0"}, "tp_size": 1}
@@ -87,6 +89,7 @@ def test_a_router_that_keeps_its_weights_in_float32_is_renewed(tmp_path):
 
 
 @pytest.mark.parametrize("keep_cache", [False, True])
+@pytest.mark.short
 def test_a_stale_prefix_is_reused_only_if_asked(live, keep_cache):
     live.server.generate(**request(PREFIX))
     assert live.server.generate(**request(PREFIX))["meta_info"]["cached_tokens"] == 255
@@ -118,6 +121,7 @@ def test_a_mismatched_trainer_leaves_the_old_version_serving(live, fault):
     assert outputs(live.server) == live.fresh[0]
 
 
+@pytest.mark.short
 def test_a_half_written_engine_refuses_requests_until_a_sync_succeeds(live):
     probe(live.engine, "fail_once", rank=1)
     with changeover.connect(MODELS[1], live.engine) as link:
