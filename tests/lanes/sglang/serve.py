@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import runpy
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 import psutil
@@ -44,6 +44,11 @@ def engine(**options):
     finally:
         with patch("sglang.srt.entrypoints.engine.kill_process_tree"):  # it would end the fork server too
             started.shutdown()
+        # A worker that saw its peer die would signal this process, which SGLang would then kill.
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                for process in (worker, *worker.children(recursive=True)):
+                    process.suspend()
         for worker in workers:
             kill_process_tree(worker.pid)
 
