@@ -78,9 +78,7 @@ def run(folder, inputs, options, more):
         job |= ON_GPU | {f"+{ROLLOUT}.engine_kwargs.{engine}.{k}": v for k, v in ENGINES[engine].items()}
     folder.mkdir(parents=True)
     job |= more | dict(override.split("=", 1) for override in options.overrides)
-    return jobs.train(
-        folder, job, options.timeout, on_cpu=options.device == "cpu", SGLANG_CPU_OMP_THREADS_BIND="0"
-    )[1:]
+    return jobs.train(folder, job, options.timeout, on_cpu=options.device == "cpu")[1:]
 
 
 def median(steps, name):

@@ -131,6 +131,8 @@ def train(folder, overrides, seconds=900, within=(HERE / "isolated",), on_cpu=Tr
         environment(folder, overrides[f"{ROLLOUT}.name"]) if on_cpu else os.environ | CONFINED
     ) | variables
     variables |= {"ISOLATED_SECONDS": str(seconds), "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl")}
+    if on_cpu and overrides[f"{ROLLOUT}.tensor_model_parallel_size"] == 1:
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "0"  # it wants exactly one entry for each rank
     if overrides.get("model_engine") == "megatron":
         variables["STANDINS_MEGATRON"] = "1"
     with open(folder / "log", "w") as log:

@@ -51,6 +51,10 @@ def fork_when_safe(system_utils):
 def wait_without_spinning(shm_broadcast):
     """An idle worker spins for a second, on a core that the others need."""
     shm_broadcast.SpinCondition.__init__.__defaults__ = (0.002,)
+    # vLLM can lose a wake-up that closely follows another, which that second of spinning hides. Before 0.27
+    # the worker would then wait for ever.
+    wait = shm_broadcast.SpinCondition.wait
+    shm_broadcast.SpinCondition.wait = lambda self, timeout_ms=None: wait(self, min(timeout_ms or 100, 100))
 
 
 def inspect_in_process(registry):
