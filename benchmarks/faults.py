@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 import changeover
 from benchmarks.endurance import holdings
-from changeover.transport.peer import Peer
-from changeover.transport.switchboard import Switchboard
+from changeover.control.peer import Peer
+from changeover.control.switchboard import Switchboard
 from tests.lanes.cluster.jobs import Replica, Trainer
 from tests.support.ports import free_port
 from tests.support.processes import context

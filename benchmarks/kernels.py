@@ -26,7 +26,7 @@ def measure(dtype, view):
     programs = copier(source.device, [copies]), checksummer(source.device, copies, read_back=False)
     for program in programs:
         program.bind(*(np.array([t.untyped_storage().data_ptr()]) for t in (source, target)))
-    calls = [lambda program=program: program.run(0, lambda: None) for program in programs]
+    calls = [lambda program=program: program.run(0) for program in programs]
     times = [do_bench(call, return_mode="median") for call in calls]
     assert target.equal(source.bfloat16())
     return *times, do_bench(lambda: target.copy_(source), return_mode="median")

@@ -51,7 +51,7 @@ def sglang():
         model, host = Model(folder, None, False), sweep.load(folder, {"load_format": "dummy"})
     return (
         model,
-        lambda manifest: Destination(host.module, host.load_weights, manifest, (), lambda: None).pieces,
+        lambda manifest: Destination(host.module, host.load_weights, manifest, ()).pieces,
     )
 
 

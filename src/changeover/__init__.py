@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from changeover.errors import ChangeoverError
+from changeover.errors import (
+    ChangeoverError,
+    MismatchError,
+    PeerLostError,
+    TimedOutError,
+    UnsupportedError,
+    VerificationError,
+)
 
 if TYPE_CHECKING:
     from changeover.engines.connect import connect
@@ -14,7 +21,21 @@ if TYPE_CHECKING:
     from changeover.sync.report import Report
     from changeover.sync.sender import Sender
 
-__all__ = ["Arena", "ChangeoverError", "LocalEngine", "Offload", "Receiver", "Report", "Sender", "connect"]
+__all__ = [
+    "Arena",
+    "ChangeoverError",
+    "LocalEngine",
+    "MismatchError",
+    "Offload",
+    "PeerLostError",
+    "Receiver",
+    "Report",
+    "Sender",
+    "TimedOutError",
+    "UnsupportedError",
+    "VerificationError",
+    "connect",
+]
 
 # Loaded on first use, so that `changeover --help` doesn't wait for torch.
 _HOMES = {

@@ -77,17 +77,17 @@ def test_copies_and_checksums(kind, source_type, target_type):
     device, sources, targets, expected, copies, matrices = case(kind, source_type, target_type)
     program = copying(kind, device, [copies[:3], [], copies[3:]])
     program.bind(addresses(sources), addresses(targets))
-    program.run(0, lambda: None)
+    program.run(0)
     assert all(target.eq(7).all() for target in targets[3:]), "a batch ran another's copies"
-    program.run(1, lambda: None)
-    program.run(2, lambda: None)
+    program.run(1)
+    program.run(2)
     assert [name for name, a, b in zip(GEOMETRIES, targets, expected, strict=True) if not a.equal(b)] == []
 
     for read_back in (False, True):
         summer = kind(device, [copies], False, read_back)
         summer.bind(addresses(sources), addresses(targets))
-        summer.run(0, lambda: None)
-        summer.run(0, lambda: None)
+        summer.run(0)
+        summer.run(0)
         assert summer.checksums().tolist() == [reference_checksum(matrix) for matrix in matrices]
 
 
@@ -98,7 +98,7 @@ def test_a_program_follows_its_buffers_to_other_addresses_and_alignments(kind):
         device, sources, targets, expected, copies, _ = case(kind, "float32", "float32", shift)
         program = program or copying(kind, device, [copies])
         program.bind(addresses(sources), addresses(targets))
-        program.run(0, lambda: None)
+        program.run(0)
         assert all(map(torch.equal, targets, expected))
 
 
@@ -108,7 +108,7 @@ def test_the_hosts_threads_share_large_copies(monkeypatch):
     copy = Copy(("t",), 3001, 1499, View(0, "float32", 1, (1500, 1)), View(0, "float32", 0, (1501, 1)))
     program = copier(torch.device("cpu"), [[copy]])
     program.bind(addresses([source]), addresses([target]))
-    program.run(0, lambda: None)
+    program.run(0)
     assert target.equal(torch.nn.functional.pad(source[:, 1:], (0, 2)))
 
 
@@ -118,7 +118,7 @@ def test_the_hosts_checksum_across_its_chunks(shape):
     view = View(0, "uint8", 0, (shape[1], 1))
     summer = ViewProgram(torch.device("cpu"), [[Copy(("t",), *shape, view, view)]], False, False)
     summer.bind(addresses([matrix]), addresses([matrix]))
-    summer.run(0, lambda: None)
+    summer.run(0)
     assert summer.checksums().tolist() == [reference_checksum(matrix)]
 
 
@@ -144,7 +144,7 @@ def test_the_hosts_checksums_of_many_small_copies_among_others(monkeypatch, thre
     summer.bind(addresses([memory]), addresses([memory]))
     for _ in range(2):
         before = memory.random_(256).clone()
-        summer.run(0, lambda: None)
+        summer.run(0)
         matrices = (before.as_strided((c.rows, c.columns), c.target.strides, c.target.offset) for c in copies)
         assert summer.checksums().tolist() == list(map(reference_checksum, matrices))
         assert memory.equal(before)
@@ -173,6 +173,6 @@ def test_many_threads_take_the_checksum_of_a_large_copy(monkeypatch, threads):
     view = View(0, "int32", 0, (1031, 1))
     summer = checksummer(words.device, [Copy(("w",), 9001, 1030, view, view)], read_back=False)
     summer.bind(addresses([words]), addresses([words]))
-    summer.run(0, lambda: None)
+    summer.run(0)
     values = words[:, :1030].numpy().astype(np.uint32).astype(np.uint64).ravel()
     assert summer.checksums().tolist() == [(values * (2 * np.arange(len(values), dtype=np.uint64) + 1)).sum()]

@@ -48,14 +48,14 @@ def run(kind, mode, copies, sources, targets):
         BlockProgram(device_of(kind), [copies], mode) if kind == "triton" else HostBlocks([copies], mode)
     )
     program.bind(addresses(sources), addresses(targets))
-    program.run(0, lambda: None)
+    program.run(0)
     return program.checksums().tolist()
 
 
 def read_back(kind, copies, targets):
     summer = checksummer(device_of(kind), copies, read_back=True)
     summer.bind(addresses(targets), addresses(targets))
-    summer.run(0, lambda: None)
+    summer.run(0)
     return summer.checksums().tolist()
 
 
@@ -197,7 +197,7 @@ def test_a_digest_sees_the_changes_that_cancel_in_a_checksum(kind):
 
     def digest():
         digester.bind(addresses([bias]), addresses([bias]))
-        digester.run(0, lambda: None)
+        digester.run(0)
         return digester.checksums().tolist()
 
     before, checksum = digest(), read_back(kind, copies, [bias])

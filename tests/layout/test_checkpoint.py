@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import changeover
-from changeover.layout.checkpoint import Checkpoint
+from changeover.sources.safetensors import Checkpoint
 from tests.support.fuzzing import JSON, spliced
 from tests.support.processes import fails
 

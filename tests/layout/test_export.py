@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import changeover
-from changeover.layout.export import Alone, Exported
+from changeover.sources.export import Alone, Exported
 from tests.support.processes import Side, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, poison
 
@@ -54,5 +54,5 @@ def test_exact(address, kind):
 def test_what_mixes_elements_is_refused_unless_ignored():
     model = exported(torch.ones(4, 5), 0, 2, lambda whole: {"sums": whole.cumsum(0)})
     with fails("can't be followed for sums", "ignore="):
-        model.learn((), lambda: None)
-    model.learn(["sums"], lambda: None)
+        model.learn(())
+    model.learn(["sums"])

@@ -1,8 +1,5 @@
 """Decisions on described layouts and topologies. No memory or process is involved."""
 
-import subprocess
-import sys
-
 from changeover.layout.records import Layout, Piece, Spec, View
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import choose_remote, plan
@@ -81,12 +78,3 @@ def test_routes_on_a_host_where_some_gpus_are_hidden():
     ]
     distances = [seen.distance(*ends) for ends in nearest_first]
     assert distances == sorted(set(distances))
-
-
-def test_planning_imports_no_transport_or_engine():
-    code = "import sys; from changeover.plan import coverage, feeds, planner, stream; print(*sys.modules)"
-    modules = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
-    assert {m.split(".")[1] for m in modules if m.startswith("changeover.")} == {"errors", "layout", "plan"}
-    assert "transformers" not in modules

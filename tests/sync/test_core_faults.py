@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import changeover
-from changeover.transport import supply
-from changeover.transport.exports import Ring
+from changeover.transports import supply
+from changeover.transports.exports import Ring
 from tests.support.processes import Side, run
 from tests.support.weights import (
     VERSIONS,

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import changeover
-from changeover.sync.engine import EngineRank
-from changeover.sync.trainer import TrainerRank
-from changeover.transport.intake import Intake
-from changeover.transport.peer import Peer
+from changeover.control.peer import Peer
+from changeover.sync.engine_rank import EngineRank
+from changeover.sync.trainer_rank import TrainerRank
+from changeover.transports.intake import Intake
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, overwrite, poison, step
 

@@ -15,9 +15,9 @@ from torch.distributed.fsdp import fully_shard
 
 import changeover
 from changeover.cli.ranks import Rank, Ranks
+from changeover.control.messages import Go
 from changeover.errors import ChangeoverError
-from changeover.sync.trainer import TrainerRank
-from changeover.transport.messages import Go
+from changeover.sync.trainer_rank import TrainerRank
 from tests.engines.tiny_checkpoints import PROMPTS, random_model, save_checkpoint, serves
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import changeover
+from changeover.control import address as addresses
 from changeover.memory import devices
-from changeover.sync import engine as engine_rank
-from changeover.transport import address as addresses
-from changeover.transport.station import Station
-from changeover.transport.wire import Wire
+from changeover.sync import engine_rank as engine_rank
+from changeover.transports.station import Station
+from changeover.transports.wire import Wire
 from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison

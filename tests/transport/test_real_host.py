@@ -7,7 +7,7 @@ import torch
 
 import changeover
 from changeover.memory import devices
-from changeover.sync import engine as engine_rank
+from changeover.sync import engine_rank as engine_rank
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from changeover.formats.fp8_block import BLOCK
 from changeover.kernels.tiles import weighted
-from changeover.layout.fp8 import BLOCK
 
 FIELDS = 26
 """A row of the table, in int64:

@@ -1,6 +1,6 @@
 """Several programs as one, for a list of copies that no single kernel can run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ class Combined:
         for program, _ in self._parts:
             program.bind(sources, targets)
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
+    def run(self, batch: int) -> None:
         for program, _ in self._parts:
-            program.run(batch, tick)
+            program.run(batch)
 
     def checksums(self) -> np.ndarray:
         sums = np.zeros(self._count, dtype=np.uint64)

@@ -5,7 +5,7 @@ biases move, often cancel in it. A digest hashes each word with its position bef
 kernel's numbers differ from these, so compare only those of one program.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -47,12 +47,12 @@ class HostDigester:
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._addresses = sources.copy()
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
+    def run(self, batch: int) -> None:
         def digest(copy: Copy) -> int:
             return _digest(tensor_at(self._addresses, copy.source, (copy.rows, copy.columns), host))
 
         host = torch.device("cpu")
-        self._sums = in_threads(digest, self._copies, torch.get_num_threads(), tick)
+        self._sums = in_threads(digest, self._copies, torch.get_num_threads())
 
     def checksums(self) -> np.ndarray:
         return np.array(self._sums, dtype=np.uint64)

@@ -20,6 +20,7 @@ from changeover.kernels.checksum import CHUNK_BYTES, of_rows, weighted
 from changeover.kernels.views import ViewProgram
 from changeover.layout.records import View, itemsize
 from changeover.plan.copies import Copy
+from changeover.progress import progress
 
 _MOST_BYTES = 128 << 20  # in a share: between two signs of progress
 _LEAST_BYTES = 4 << 20  # for which a thread is worth starting
@@ -81,15 +82,13 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def in_threads(
-    function: Callable[[_Work], _Result], shares: Sequence[_Work], threads: int, tick: Callable[[], None]
-) -> list[_Result]:
+def in_threads(function: Callable[[_Work], _Result], shares: Sequence[_Work], threads: int) -> list[_Result]:
     futures = [_pool(threads).submit(function, share) for share in shares if min(threads, len(shares)) > 1]
     results = []
     try:
         for result in (future.result() for future in futures) if futures else map(function, shares):
             results.append(result)
-            tick()
+            progress()
     finally:  # the memory is ours only until we return
         wait([future for future in futures if not future.cancel()])
     return results
@@ -114,9 +113,9 @@ class HostCopier:
             for batch in self._shares
         ]
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
-        in_threads(_run_share, self._arrays[batch], self._threads, tick)
-        self._others.run(batch, tick)
+    def run(self, batch: int) -> None:
+        in_threads(_run_share, self._arrays[batch], self._threads)
+        self._others.run(batch)
 
 
 class HostChecksummer:
@@ -162,18 +161,16 @@ class HostChecksummer:
             )
             self._stacks += [arrays[start : start + count] for start in range(0, len(arrays), count)]
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
+    def run(self, batch: int) -> None:
         totals: dict[int, int] = defaultdict(int)
-        for found in in_threads(self._sum, self._shares, self._threads, tick):
+        for found in in_threads(self._sum, self._shares, self._threads):
             for number, value in found:
                 totals[number] += value
         self._sums = np.zeros(len(self._copies), dtype=np.uint64)
         self._sums[list(totals)] = np.array([total % (1 << 64) for total in totals.values()], dtype=np.uint64)
         if self._stacks:
-            self._sums[self._stacked] = np.concatenate(
-                in_threads(_sum_stack, self._stacks, self._threads, tick)
-            )
-        self._others.run(0, tick)
+            self._sums[self._stacked] = np.concatenate(in_threads(_sum_stack, self._stacks, self._threads))
+        self._others.run(0)
         self._sums[self._cast] = self._others.checksums()
 
     def checksums(self) -> np.ndarray:

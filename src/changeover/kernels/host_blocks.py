@@ -1,16 +1,17 @@
 """Run copies with a transform on the host, one row of blocks at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 import torch
 
+from changeover.formats.fp8_block import BLOCK
 from changeover.kernels.checksum import weighted
 from changeover.kernels.views import tensor_at
-from changeover.layout.fp8 import BLOCK
 from changeover.layout.records import Delta, View, dtype_named
 from changeover.plan.copies import Copy, Transform
+from changeover.progress import progress
 
 Mode = Literal["store", "sum", "measure"]
 """Write the copies; take their checksums; or raise each of their `scales` to its block's largest size."""
@@ -35,22 +36,22 @@ class HostBlocks:
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._sources, self._targets = sources.copy(), targets.copy()
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
+    def run(self, batch: int) -> None:
         with torch.inference_mode(), torch.autocast("cpu", enabled=False), _HOST:
-            sums = [self._run(copy, tick) % (1 << 64) for copy in self._batches[batch]]
+            sums = [self._run(copy) % (1 << 64) for copy in self._batches[batch]]
         self._sums = np.array(sums, dtype=np.uint64)
 
     def checksums(self) -> np.ndarray:
         return self._sums
 
-    def _run(self, copy: Copy, tick: Callable[[], None]) -> int:
+    def _run(self, copy: Copy) -> int:
         transform, total = copy.transform, 0
         assert transform is not None
         grid = transform.grid(copy.rows, copy.columns)
         blocks = (transform.start[1] + torch.arange(copy.columns) * transform.steps[1]) // BLOCK
         table = self._scales(transform, grid)
         for band, row, part in _bands(copy, transform):
-            tick()
+            progress()
             values = self._values(part)
             if table is not None:
                 if self._mode == "measure":

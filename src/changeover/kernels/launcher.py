@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
@@ -82,7 +82,7 @@ class Launcher(ABC, Generic[Kind]):
                 if realigned:
                     self._launch(kind, table, 0, 0)  # compile now, while a failure still harms nothing
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
+    def run(self, batch: int) -> None:
         with self._on_device():
             if self._sums_up:
                 self._sums.copy_(self._zeros)

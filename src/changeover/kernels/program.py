@@ -1,22 +1,21 @@
 """A list of copies, made ready once and run at every step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from changeover.errors import ChangeoverError
+from changeover.formats.fp8_block import BLOCK, FP8
 from changeover.kernels.combined import Combined
 from changeover.kernels.digest import HostDigester
 from changeover.kernels.host import HostChecksummer, HostCopier
 from changeover.kernels.host_blocks import HostBlocks, Mode
 from changeover.layout.boxes import Shape, extent
-from changeover.layout.fp8 import BLOCK, FP8
 from changeover.layout.records import WIDE, View, itemsize
 from changeover.plan.copies import MAX_ELEMENTS, Copy, Transform
 
-Tick = Callable[[], None]
 MAX_RANK = 1 << 16
 
 
@@ -26,7 +25,7 @@ class Program(Protocol):
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Say where each buffer is. Cheap if none has moved."""
 
-    def run(self, batch: int, tick: Tick) -> None:
+    def run(self, batch: int) -> None:
         """Start one batch. On a GPU it goes to the current stream, and this doesn't wait for it."""
 
 

@@ -1,6 +1,6 @@
 """Turn plain copies into rows of the tables that their Triton kernel walks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,11 +99,11 @@ class TableProgram(Launcher[_Kind]):
         if self._rare_numbers:
             self._rare.bind(sources, targets)
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
-        super().run(batch, tick)
+    def run(self, batch: int) -> None:
+        super().run(batch)
         if self._rare_numbers:
             with self._on_device():
-                self._rare.run(batch, tick)
+                self._rare.run(batch)
 
     def checksums(self) -> np.ndarray:
         sums = super().checksums()

@@ -1,6 +1,6 @@
 """Run copies with torch's own kernels: casts and checksums on the host, and rare dtypes on a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from changeover.kernels.checksum import checksum
 from changeover.layout.boxes import Shape, extent
 from changeover.layout.records import View, dtype_named, itemsize, storage_at
 from changeover.plan.copies import Copy
+from changeover.progress import progress
 
 
 def tensor_at(addresses: np.ndarray, view: View, size: Shape, device: torch.device) -> torch.Tensor:
@@ -45,15 +46,15 @@ class ViewProgram:
             for batch in self._batches
         ]
 
-    def run(self, batch: int, tick: Callable[[], None]) -> None:
+    def run(self, batch: int) -> None:
         if self._store:
             for target, source in self._pairs[batch]:
-                tick()
+                progress()
                 target.copy_(source)
             return
         sums = []
         for copy, matrix in zip(self._batches[0], self._matrices, strict=True):
-            tick()
+            progress()
             was_cast = copy.source.dtype != copy.target.dtype
             sums.append(checksum(matrix, dtype_named(copy.target.dtype), was_cast=was_cast))
         self._sums = np.array(sums, dtype=np.uint64)

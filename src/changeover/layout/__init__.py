@@ -1,1 +1,1 @@
-"""Which boxes of which checkpoint tensors a rank holds, and the ways to learn it."""
+"""Which part of which checkpoint tensor lies where on a rank."""

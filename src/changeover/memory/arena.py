@@ -13,7 +13,7 @@ from changeover.errors import ChangeoverError, some
 from changeover.layout.inventory import matches
 from changeover.memory.capture import capture, in_region
 from changeover.memory.chunk import chunk_at
-from changeover.memory.holdings import holdings, storages_of, users_in
+from changeover.memory.named_tensors import named_tensors, storages_of, users_in
 from changeover.memory.tag import Sleep, Tag, wake
 
 
@@ -114,7 +114,7 @@ class Arena:
         names: dict[int, str] = {}
         found: dict[int, torch.UntypedStorage] = {}
         kept, weights, elsewhere = set(), set(), set()
-        for name, tensor, static in holdings(holder, attributes=True):
+        for name, tensor, static in named_tensors(holder, attributes=True):
             for storage in storages_of(tensor):
                 if storage.device != self.device:
                     elsewhere.add(str(storage.device))

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from changeover.errors import ChangeoverError
 from changeover.memory.chunk import Chunk, NoRoom, chunk_at
-from changeover.memory.holdings import storages_of
+from changeover.memory.named_tensors import storages_of
 from changeover.memory.tag import Tag
 
 _SMALLEST, _LARGEST = 32 << 20, 256 << 20

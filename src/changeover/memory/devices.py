@@ -1,7 +1,7 @@
 """The devices that a rank's tensors are on: their names, and waiting for them."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from changeover.errors import ChangeoverError
 from changeover.memory import cuda
 from changeover.plan.routes import HOST
+from changeover.progress import progress
 
 _SPIN_SECONDS = 0.2
 
@@ -42,9 +43,9 @@ class Mark:
             self._fences = []
         return True
 
-    def wait(self, tick: Callable[[], None]) -> None:
+    def wait(self) -> None:
         while not self.passed():
-            tick()
+            progress()
             if self.pause:
                 time.sleep(self.pause)
 
@@ -76,5 +77,5 @@ class Devices:
             fence.record(all_streams)
         return Mark(fences, self._spare, timeout)
 
-    def wait(self, tick: Callable[[], None], timeout: float, *, all_streams: bool = False) -> None:
-        self.mark(timeout, all_streams=all_streams).wait(tick)
+    def wait(self, timeout: float, *, all_streams: bool = False) -> None:
+        self.mark(timeout, all_streams=all_streams).wait()

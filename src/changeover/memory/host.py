@@ -5,13 +5,14 @@ import fcntl
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import torch
 
 from changeover.errors import ChangeoverError
 from changeover.memory import swap
+from changeover.progress import progress
 
 _ALIGNMENT = 64
 _MAP_FIXED = 0x10
@@ -104,14 +105,14 @@ def shareable(storages: Sequence[torch.UntypedStorage], *, insist: bool) -> list
     return [insist or _place_in_block(s) is not None or ours(s) for s in storages]
 
 
-def share(storages: Sequence[torch.UntypedStorage], tick: Callable[[], None]) -> list[Place]:
+def share(storages: Sequence[torch.UntypedStorage]) -> list[Place]:
     """Move storages into shared memory in place: every tensor and view on them follows."""
     movers = [storage for storage in storages if _place_in_block(storage) is None]
     sizes = [-(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT for storage in movers]
     block, offset = Block(sum(sizes)) if movers else None, 0
     for storage, size in zip(movers, sizes, strict=True):
         assert block is not None
-        tick()
+        progress()
         swap.move(storage, block.storage[offset : offset + storage.nbytes()].copy_(storage))
         vars(storage).update(_changeover_block=block)
         offset += size

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from changeover.arguments import seconds
 from changeover.errors import ChangeoverError
-from changeover.layout import megatron
+from changeover.memory import megatron
 from changeover.memory.flat_gradients import FlatGradients
 from changeover.memory.gradients import Gradients, parameters_of
-from changeover.memory.holdings import holdings, storages_of
+from changeover.memory.named_tensors import named_tensors, storages_of
 from changeover.memory.tag import Sleep, Tag, wake
 
 
@@ -81,7 +81,7 @@ class Offload:
             megatron.finish_gathers(self._model)
         if self._flat is not None and not self._buffers.asleep:
             self._flat.gather(megatron.gradient_buffers(self._model), self._buffers)
-        weights = [holding.tensor for holding in holdings(self._model, attributes=False)]
+        weights = [named.tensor for named in named_tensors(self._model, attributes=False)]
         stepped = {id(p): p for optimizer in self._optimizers for p in parameters_of(optimizer)}
         live = []
         if self._gradients is not None:
@@ -96,8 +96,8 @@ class Offload:
             self._weights.adopt((s for s in _on_device(trained) if s._cdata in own), keep=True)
             self._weights.adopt(own.values(), keep=True, frozen=True)
         if not self._state.asleep:
-            state = holdings(self._optimizers if self._with_state else [], attributes=False)
-            self._state.adopt(_on_device(holding.tensor for holding in state), keep=True)
+            state = named_tensors(self._optimizers if self._with_state else [], attributes=False)
+            self._state.adopt(_on_device(named.tensor for named in state), keep=True)
             self._state.adopt(_on_device(live), keep=True)
             # An optimizer may have master copies that the model doesn't. No sync reads those.
             masters = _on_device(stepped.values() if self._with_state else ())

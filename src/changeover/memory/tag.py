@@ -105,7 +105,7 @@ class Tag:
         self, device: torch.device, batch: list[torch.UntypedStorage], keep: bool, frozen: bool
     ) -> None:
         devices, sizes = Devices([device]), [round_up(storage.nbytes(), ALIGNMENT) for storage in batch]
-        devices.wait(_nothing, self.timeout, all_streams=True)
+        devices.wait(self.timeout, all_streams=True)
         try:
             chunk = _with_room(lambda: self.new_chunk(device, sum(sizes), keep=keep, frozen=frozen))
         except NoRoom as error:
@@ -119,7 +119,7 @@ class Tag:
                 places.append(whole[chunk.used : chunk.used + storage.nbytes()])
                 _as_bytes(places[-1]).copy_(_as_bytes(storage))
                 chunk.used += size
-            devices.wait(_nothing, self.timeout)
+            devices.wait(self.timeout)
         for storage in reversed(batch):
             swap.move(storage, places.pop())
         chunk.tenants = list(map(weakref.ref, batch))
@@ -133,7 +133,7 @@ class Tag:
             copies = [Copy((), 1, min(MAX_ELEMENTS, words - view.offset), view, view) for view in views]
             self._summers[chunk] = digester(chunk.device, copies)
             self._summers[chunk].bind(np.array([chunk.address], dtype=np.int64), _NOWHERE)
-        self._summers[chunk].run(0, _nothing)
+        self._summers[chunk].run(0)
         return self._summers[chunk].checksums().tobytes()
 
     def _set_asleep(self, asleep: bool) -> None:
@@ -169,7 +169,7 @@ class Sleep:
         self._due = {tag: [chunk for chunk in tag.chunks if chunk.awake] for tag in tags}
         chunks = [(tag, chunk) for tag, found in self._due.items() for chunk in found]
         timeout = max((tag.timeout for tag in tags), default=0)
-        Devices({chunk.device for _, chunk in chunks}).wait(_nothing, timeout, all_streams=True)
+        Devices({chunk.device for _, chunk in chunks}).wait(timeout, all_streams=True)
         # A declaration isn't trusted alone: a digest costs far less than the copy that it saves.
         known = [(tag, chunk, tag._on_host.pop(chunk)) for tag, chunk in chunks if chunk in tag._on_host]
         unchanged = {chunk for tag, chunk, checksum in known if tag._checksum(chunk) == checksum}
@@ -204,7 +204,7 @@ def wake(tags: Sequence[Tag]) -> None:
     due = [(tag, chunk) for tag in tags for chunk in tag.chunks if not chunk.awake]
     # Kernels may be reading, or writing, these chunks' buffers on the host.
     devices = Devices({chunk.device for _, chunk in due if chunk.keep})
-    devices.wait(_nothing, max((tag.timeout for tag in tags), default=0), all_streams=True)
+    devices.wait(max((tag.timeout for tag in tags), default=0), all_streams=True)
     try:
         # All claims come first: one may have to wait for the driver to wipe memory, which copies hold up.
         steps = [(tag, chunk, chunk.claim) for tag, chunk in due]
@@ -285,7 +285,3 @@ def _disown(chunks: list[Chunk], spares: list[Any]) -> None:
             chunk.discard_backup(for_good=True)
     chunks.clear()
     spares.clear()
-
-
-def _nothing() -> None:
-    pass

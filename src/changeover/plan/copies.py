@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from changeover.errors import ChangeoverError
+from changeover.formats.fp8_block import BLOCK
 from changeover.layout.boxes import Shape, merge_dims
-from changeover.layout.fp8 import BLOCK
 from changeover.layout.records import Delta, Record, View, dtype_named, itemsize
 
 MAX_ELEMENTS = 1 << 28

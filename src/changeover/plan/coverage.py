@@ -6,8 +6,8 @@ from functools import lru_cache
 from math import gcd, prod
 
 from changeover.errors import ChangeoverError, some
+from changeover.formats.fp8_block import BLOCK, FORMAT, SUFFIX, elements, touched
 from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, show, volume, whole
-from changeover.layout.fp8 import BLOCK, FORMAT, SUFFIX, elements, touched
 from changeover.layout.inventory import matches
 from changeover.layout.records import Piece, Region, itemsize
 from changeover.plan.manifest import Manifest

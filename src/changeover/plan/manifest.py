@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from changeover.errors import ChangeoverError
+from changeover.formats.fp8_block import SUFFIX, quantised
 from changeover.layout.boxes import Box
-from changeover.layout.fp8 import SUFFIX, quantised
 from changeover.layout.records import Layout, Piece, Spec
 
 MAX_DIMENSIONS = 16

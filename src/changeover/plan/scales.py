@@ -13,8 +13,8 @@ from math import prod
 
 import numpy as np
 
+from changeover.formats.fp8_block import SUFFIX, covered, grid, touched
 from changeover.layout.boxes import Box, Shape, carve, dense_strides, intersect, whole
-from changeover.layout.fp8 import SUFFIX, covered, grid, touched
 from changeover.layout.records import WIDE, Layout, Piece, Record, View
 from changeover.plan.manifest import Manifest
 

@@ -6,8 +6,8 @@ from functools import cache
 from itertools import product
 from operator import mul
 
+from changeover.formats.fp8_block import BLOCK, FP8, SUFFIX, covered, elements, touched
 from changeover.layout.boxes import Box, carve, counts, intersect
-from changeover.layout.fp8 import BLOCK, FP8, SUFFIX, covered, elements, touched
 from changeover.layout.records import WIDE, Delta, Layout, Piece, View
 from changeover.plan.copies import MAX_ELEMENTS, Copy, Transform
 from changeover.plan.manifest import Manifest

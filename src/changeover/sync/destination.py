@@ -10,35 +10,32 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from changeover.errors import ChangeoverError, describe, some
+from changeover.formats.fp8_block import FP8, SUFFIX
 from changeover.layout.boxes import Box, counts, dense_strides, volume, whole
-from changeover.layout.conversion import converted_layout
-from changeover.layout.fp8 import FP8, SUFFIX
 from changeover.layout.inventory import Buffer, Inventory, reshard
-from changeover.layout.learn import learn
-from changeover.layout.quantised import can_be_quantised, kept_in_fp8
-from changeover.layout.recipe import Recipe, run_epilogue, run_fills
 from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_named, itemsize, storage_at
-from changeover.layout.sandbox import Engine, Loader, same_bytes
-from changeover.layout.trace import Extents
-from changeover.layout.transformers import conversions
-from changeover.layout.transformers_tp import place_shards
 from changeover.layout.watch import Watch
 from changeover.plan.coverage import prove_blocks, prove_written
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import wanted_pieces
 from changeover.plan.transforms import is_quantised
+from changeover.progress import progress
 from changeover.sync import residence
+from changeover.tracing.conversion import converted_layout
+from changeover.tracing.learn import learn
+from changeover.tracing.quantised import can_be_quantised, kept_in_fp8
+from changeover.tracing.recipe import Recipe, run_epilogue, run_fills
+from changeover.tracing.sandbox import Engine, Loader, same_bytes
+from changeover.tracing.trace import Extents
+from changeover.tracing.transformers import conversions
+from changeover.tracing.transformers_tp import place_shards
 
 
-class _Ticking(TorchFunctionMode):
+class _Progressing(TorchFunctionMode):
     """Each torch call that the real loader makes is a sign of progress."""
 
-    def __init__(self, tick: Callable[[], None]) -> None:
-        super().__init__()
-        self._tick = tick
-
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._tick()
+        progress()
         return function(*args, **(kwargs or {}))
 
 
@@ -64,21 +61,20 @@ class Destination:
         load: Loader | None,
         manifest: Manifest,
         frozen: Sequence[str],
-        tick: Callable[[], None],
         quantize: bool = False,
     ) -> None:
         reshard(module)
-        self._load, self._tick = load, tick
+        self._load = load
         self._learned_for = manifest.tensors, manifest.aliases
         inventory = Inventory(module, frozen, attributes=load is not None)
         residence.require_awake(inventory, inventory.addresses)
         if load is None:
             placed = place_shards(module, inventory, frozen)
-            self._recipe = Recipe(_closest_layout(module, placed, manifest, tick))
+            self._recipe = Recipe(_closest_layout(module, placed, manifest))
             self._device = torch.device("cpu")
             narrow = _cast_to_fp8(self._recipe, manifest.tensors) if quantize else set()
         else:
-            engine = Engine(module, load, inventory, tick)
+            engine = Engine(module, load, inventory)
             self._device, narrow = engine.device, kept_in_fp8(engine, manifest.tensors) if quantize else set()
             while True:
                 offered = manifest.quantised(narrow)
@@ -185,10 +181,10 @@ class Destination:
     def after_copies(self) -> None:
         if self._recipe.epilogue:
             with torch.inference_mode():
-                run_epilogue(self._recipe.epilogue, self._storage, self._tick)
+                run_epilogue(self._recipe.epilogue, self._storage)
         if self._load is not None and self._specs:
             try:
-                with torch.inference_mode(self._in_inference_mode), torch.no_grad(), _Ticking(self._tick):
+                with torch.inference_mode(self._in_inference_mode), torch.no_grad(), _Progressing():
                     self._load(self._hand_over())
             except Exception as error:
                 raise ChangeoverError(
@@ -225,12 +221,10 @@ def _cast_to_fp8(recipe: Recipe, tensors: Mapping[str, Spec]) -> set[str]:
     return {name for name in names & tensors.keys() if can_be_quantised(tensors[name])}
 
 
-def _closest_layout(
-    module: nn.Module, inventory: Inventory, manifest: Manifest, tick: Callable[[], None]
-) -> Layout:
+def _closest_layout(module: nn.Module, inventory: Inventory, manifest: Manifest) -> Layout:
     """Of the ways to name this module's tensors, the one that the trainer uses."""
     candidates = []
-    for layout in _layouts(module, inventory, tick):
+    for layout in _layouts(module, inventory):
         common = layout.tensors.keys() & manifest.tensors.keys()
         misshapen = sum(layout.tensors[name].shape != manifest.tensors[name].shape for name in common)
         candidates.append(((-len(common), misshapen), layout))
@@ -239,6 +233,6 @@ def _closest_layout(
     return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def _layouts(module: nn.Module, inventory: Inventory, tick: Callable[[], None]) -> Iterator[Layout]:
-    yield from filter(None, (converted_layout(inventory, convert, tick) for convert in conversions(module)))
+def _layouts(module: nn.Module, inventory: Inventory) -> Iterator[Layout]:
+    yield from filter(None, (converted_layout(inventory, convert) for convert in conversions(module)))
     yield inventory.layout()

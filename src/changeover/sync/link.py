@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from changeover.arguments import seconds
+from changeover.control.address import is_tcp
+from changeover.control.reservation import reserve
 from changeover.errors import ChangeoverError, describe
 from changeover.sync.engine_interface import Engine
-from changeover.sync.handover import Residents
+from changeover.sync.offloader import TrainerOffloader
 from changeover.sync.report import Report
-from changeover.sync.reservation import reserve
 from changeover.sync.rollout import Rollout
 from changeover.sync.sender import Sender
 from changeover.sync.timeline import Timeline
-from changeover.sync.trainers import MEETING_SECONDS, Note, Trainers
-from changeover.transport.address import is_tcp
+from changeover.sync.trainer_group import MEETING_SECONDS, Note, TrainerGroup
 
 _INTERRUPTED_SECONDS = 5
 _log = logging.getLogger("changeover")
@@ -45,21 +45,21 @@ class Link:
         self._hands_over = optimizer is not None or offload is not None
         self._engine: Engine | None = None
         self._sender: Sender | None = None
-        self._residents: Residents | None = None
+        self._offloader: TrainerOffloader | None = None
         """None if both sides stay on their GPUs."""
         self._timeline: Timeline | None = None
         """Of the rollout that we are in."""
         self._busy = threading.Lock()
         self._made = contextlib.ExitStack()
-        self._trainers = Trainers()
+        self._trainers = TrainerGroup()
         self._made.callback(self._trainers.close)
 
         def make_sender() -> None:
             self._sender = Sender(model, self._address, timeout=timeout, token=self._token, **options)
             self._made.callback(self._sender.close)
             if self._hands_over:
-                self._residents = Residents(model, optimizer, offload, timeout)
-                self._made.callback(self._residents.close)
+                self._offloader = TrainerOffloader(model, optimizer, offload, timeout)
+                self._made.callback(self._offloader.close)
 
         try:
             self._address, self._token = self._agree(address, token)
@@ -152,10 +152,10 @@ class Link:
     def close(self) -> None:
         """Release what `connect` made. Engines stay as they are, serving or asleep. Not collective."""
         try:
-            if self._residents is not None and self._residents.away:
-                self._recover(self._residents)
+            if self._offloader is not None and self._offloader.away:
+                self._recover(self._offloader)
         finally:
-            self._sender = self._residents = self._timeline = None
+            self._sender = self._offloader = self._timeline = None
             with self._made:
                 self._detach()
 
@@ -167,66 +167,66 @@ class Link:
 
     def _enter(self) -> Report:
         with self._turn():
-            residents, timeline = self._residents, Timeline()
-            if residents is not None and self._timeline is not None:
+            offloader, timeline = self._offloader, Timeline()
+            if offloader is not None and self._timeline is not None:
                 raise ChangeoverError("The link is already in a rollout. Leave that block first.")
             try:
-                report = self._hand_over(residents, timeline)
+                report = self._hand_over(offloader, timeline)
             except BaseException as error:
-                if residents is not None:
-                    self._take_back_after(error, residents, timeline, self._timeout)
+                if offloader is not None:
+                    self._take_back_after(error, offloader, timeline, self._timeout)
                 raise
             timeline.begin("rollout")
             self._timeline = timeline
             return dataclasses.replace(report, phases=timeline.phases)
 
-    def _hand_over(self, residents: Residents | None, timeline: Timeline) -> Report:
+    def _hand_over(self, offloader: TrainerOffloader | None, timeline: Timeline) -> Report:
         """Each step ends in a barrier, so no rank takes memory that a slower one hasn't given up yet."""
-        if residents is not None:
+        if offloader is not None:
             timeline.begin("offload")
             self._engines("sleep", self._timeout)  # it is awake only before the first rollout
-            self._trainers.together(residents.leave_but_weights, MEETING_SECONDS)
+            self._trainers.together(offloader.leave_but_weights, MEETING_SECONDS)
         timeline.begin("wake_weights")
-        self._engines("wake_weights", None if residents else self._timeout)
+        self._engines("wake_weights", None if offloader else self._timeout)
         self._engines("restore")
         timeline.begin("sync")
-        report = self._send(settled=residents is not None)
-        if residents is not None:
+        report = self._send(settled=offloader is not None)
+        if offloader is not None:
             timeline.begin("offload_weights")
-            self._trainers.together(residents.leave, MEETING_SECONDS)
+            self._trainers.together(offloader.leave, MEETING_SECONDS)
         timeline.begin("wake_cache")
         self._engines("wake_cache")
         return report
 
     def _leave(self, error: BaseException | None, timeout: float) -> None:
-        residents, timeline = self._residents, self._timeline
+        offloader, timeline = self._offloader, self._timeline
         if timeline is None:  # closed, or an inner block of a link that hands nothing over has ended
             return
         timeline.end()
-        if residents is None:
+        if offloader is None:
             self._timeline = None
             return
         with self._turn(wait=2 * self._timeout + 30):
             self._timeline = None
             if error is None:
-                for rank, note in enumerate(self._take_back(residents, timeline, timeout, None)):
+                for rank, note in enumerate(self._take_back(offloader, timeline, timeout, None)):
                     if note.left_with is not None:
                         raise ChangeoverError(f"Trainer rank {rank} left the rollout with {note.left_with}")
                 return
             if self._trainers.size > 1:
                 _log.warning("Waiting for the other ranks to leave the rollout, after %s", describe(error))
-            self._take_back_after(error, residents, timeline, timeout)
+            self._take_back_after(error, offloader, timeline, timeout)
 
     def _take_back_after(
-        self, error: BaseException, residents: Residents, timeline: Timeline, patience: float
+        self, error: BaseException, offloader: TrainerOffloader, timeline: Timeline, patience: float
     ) -> None:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             patience = min(patience, _INTERRUPTED_SECONDS)
         with _second_to(error):
-            self._take_back(residents, timeline, patience, Note(left_with=describe(error)[:3000]))
+            self._take_back(offloader, timeline, patience, Note(left_with=describe(error)[:3000]))
 
     def _take_back(
-        self, residents: Residents, timeline: Timeline, patience: float, note: Note | None
+        self, offloader: TrainerOffloader, timeline: Timeline, patience: float, note: Note | None
     ) -> list[Note]:
         """Whatever fails, this rank's trainer still comes back if there is room. Returns the notes."""
         try:
@@ -236,19 +236,19 @@ class Link:
             self._engines("sleep")
         except BaseException as error:
             with _second_to(error):
-                self._recover(residents)
+                self._recover(offloader)
             raise
         timeline.begin("reload")
-        self._trainers.together(residents.come_back, MEETING_SECONDS)
+        self._trainers.together(offloader.come_back, MEETING_SECONDS)
         timeline.end()
         return notes
 
-    def _recover(self, residents: Residents) -> None:
+    def _recover(self, offloader: TrainerOffloader) -> None:
         """Without the other ranks."""
         with contextlib.suppress(ChangeoverError):  # an engine that has died has no memory to give up
             if self._engine is not None:
                 self._engine.sleep()
-        residents.come_back()
+        offloader.come_back()
 
     def _send(self, *, settled: bool) -> Report:
         sender, engine, reports = self._sender, self._engine, []

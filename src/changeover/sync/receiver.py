@@ -8,17 +8,8 @@ from typing import Literal
 from torch import nn
 
 from changeover.arguments import patterns, seconds, whole_number
-from changeover.errors import ChangeoverError
-from changeover.layout.fp8 import FORMAT
-from changeover.layout.inventory import unwrap
-from changeover.layout.sandbox import Loader
-from changeover.sync.engine import EngineRank
-from changeover.sync.follower import Follower
-from changeover.sync.party import Party, process_group
-from changeover.sync.report import Report
-from changeover.sync.timeline import Timeline
-from changeover.transport.address import address_of
-from changeover.transport.messages import (
+from changeover.control.address import address_of
+from changeover.control.messages import (
     MAX_RANKS,
     PROTOCOL,
     Commit,
@@ -28,6 +19,15 @@ from changeover.transport.messages import (
     Offers,
     Ready,
 )
+from changeover.control.participant import Follower
+from changeover.errors import ChangeoverError
+from changeover.formats.fp8_block import FORMAT
+from changeover.layout.inventory import unwrap
+from changeover.sync.endpoint import Party, process_group
+from changeover.sync.engine_rank import EngineRank
+from changeover.sync.report import Report
+from changeover.sync.timeline import Timeline
+from changeover.tracing.sandbox import Loader
 
 
 class Receiver(Party):

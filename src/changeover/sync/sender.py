@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from changeover.arguments import patterns, seconds, whole_number
+from changeover.control.address import address_of
+from changeover.control.coordinator import Leader
+from changeover.control.membership import Roster
+from changeover.control.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
+from changeover.control.participant import Follower
 from changeover.errors import ChangeoverError
-from changeover.sync.follower import Follower
-from changeover.sync.leader import Leader
-from changeover.sync.party import Party, process_group
+from changeover.sources.base import Model, open_source
+from changeover.sync.endpoint import Party, process_group
 from changeover.sync.report import Report
-from changeover.sync.roster import Roster
-from changeover.sync.source import Model, opener
 from changeover.sync.timeline import Timeline
-from changeover.sync.trainer import Settings, TrainerRank
-from changeover.transport.address import address_of
-from changeover.transport.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
+from changeover.sync.trainer_rank import Settings, TrainerRank
 
 
 class Sender(Party):
@@ -63,7 +63,7 @@ class Sender(Party):
         rank, ranks = process_group() or (0, 1)
         from_files = isinstance(model, str | os.PathLike)
         settings = Settings(rank, ranks, patterns("ignore", ignore), route, staging_bytes, from_files)
-        holder, place = opener(model, hf_config, settings.ignore), address_of(address, timeout, token)
+        holder, place = open_source(model, hf_config, settings.ignore), address_of(address, timeout, token)
         place.listen(rank)
         self._own, board = TrainerRank(holder, settings, place), place.board
         self._role: Leader | Follower

@@ -13,13 +13,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
+from changeover.control.switchboard import Switchboard
 from changeover.kernels.program import digester
 from changeover.layout.boxes import counts, volume
 from changeover.layout.records import Piece, itemsize
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy, copies_of
 from changeover.plan.manifest import Manifest
-from changeover.transport.switchboard import Switchboard
 
 _FREE_CHANGES = 3
 
@@ -49,8 +49,8 @@ class Digests:
     def take(self, addresses: np.ndarray, devices: Devices, board: Switchboard) -> dict[str, bytes]:
         for program in self._programs.values():
             program.bind(addresses, addresses)
-            program.run(0, board.tick)
-        devices.wait(board.tick, board.timeout)
+            program.run(0)
+        devices.wait(board.timeout)
         sums = {device: program.checksums().tobytes() for device, program in self._programs.items()}
         if sums != self._sums:
             self._sums = sums
@@ -129,7 +129,7 @@ class Held:
 
         An arena has dropped the `lost` buffers since the last commit.
         """
-        devices.wait(board.tick, board.timeout, all_streams=True)
+        devices.wait(board.timeout, all_streams=True)
         now = self._digests.take(addresses, devices, board)
         self._intact = {
             name: theirs for name, (theirs, ours) in self._copied.items() if now.get(name) == ours

@@ -5,9 +5,9 @@ import time
 
 import torch
 
+from changeover.control.messages import Begin, Describe, Go, Measure, Message, Offers
 from changeover.memory import cuda
 from changeover.sync.report import Phase
-from changeover.transport.messages import Begin, Describe, Go, Measure, Message, Offers
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PHASES = {Begin: "check", Describe: "plan", Offers: "plan", Measure: "measure", Go: "copy"}

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from changeover.control.switchboard import Switchboard
 from changeover.errors import ChangeoverError, describe
+from changeover.formats.fp8_block import FP8, elements
 from changeover.kernels.host_blocks import scales_for
 from changeover.kernels.program import Program, copier, measurer
 from changeover.layout.boxes import counts, intersect
-from changeover.layout.fp8 import FP8, elements
 from changeover.layout.records import View
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy, copies_of
 from changeover.plan.scales import Survey, Table
 from changeover.plan.transforms import transformed
-from changeover.sync.source import Source
-from changeover.transport.switchboard import Switchboard
+from changeover.sources.shards import Shards
 
 _WINDOW = 1 << 26
 """Elements in one collective, so that `timeout` is a limit on the time without progress."""
@@ -29,7 +29,7 @@ _LEAST = -(1 << 31)
 class Workspace:
     """It owns a Source's further buffers. The factors have theirs only during a sync."""
 
-    def __init__(self, source: Source, devices: Devices, board: Switchboard) -> None:
+    def __init__(self, source: Shards, devices: Devices, board: Switchboard) -> None:
         self._source, self._devices, self._board = source, devices, board
         self._memory: dict[int, torch.Tensor] = {}
         self._gatherers: list[Program] = []
@@ -100,8 +100,8 @@ class Workspace:
             self._gather()
             for (table, _), program in zip(self._tables, self._measurers, strict=True):
                 table.zero_()
-                program.run(0, board.tick)
-            self._devices.wait(board.tick, board.timeout)
+                program.run(0)
+            self._devices.wait(board.timeout)
             maxima = [table[shared].cpu().numpy() for table, shared in self._tables]
         return np.maximum.reduce(maxima).tobytes() if maxima else b""
 
@@ -123,7 +123,7 @@ class Workspace:
             memory = self._memory[source.factor_buffers[device]]
             if factors.exchanges:
                 memory.fill_(_LEAST)
-            gatherer.run(0, self._board.tick)
+            gatherer.run(0)
             for start, end, mesh, dimension in factors.exchanges:
                 for window in memory[start:end].split(_WINDOW) if mesh.get_coordinate() else ():
                     self._reduce(window, mesh, dimension)

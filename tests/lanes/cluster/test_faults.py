@@ -7,10 +7,10 @@ import time
 import pytest
 import torch
 
-from changeover.sync.engine import EngineRank
-from changeover.sync.trainer import TrainerRank
-from changeover.transport.station import Station
-from changeover.transport.wire import Wire
+from changeover.sync.engine_rank import EngineRank
+from changeover.sync.trainer_rank import TrainerRank
+from changeover.transports.station import Station
+from changeover.transports.wire import Wire
 from tests.lanes.cluster.jobs import Replica, Trainer, address_on
 from tests.support.processes import Side, barrier, fails, run
 

@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import changeover
+from changeover.control import address as addresses
 from changeover.sync import workspace
-from changeover.transport import address as addresses
-from changeover.transport.rings import Drain
-from changeover.transport.station import Station
+from changeover.transports.rings import Drain
+from changeover.transports.station import Station
 from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, poison

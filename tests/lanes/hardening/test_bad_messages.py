@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 import changeover
 from changeover.cli.layouts import parse_layout
 from changeover.cli.plan.units import quantity
+from changeover.control import peer
+from changeover.control.address import split
 from changeover.engines.base.messages import decode_answers, decode_command
 from changeover.layout.records import Layout, Piece, Spec, View
 from changeover.plan.manifest import MAX_PIECES, MAX_TENSORS, Manifest
-from changeover.transport import peer
-from changeover.transport.address import split
 from tests.support.processes import Side, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, step
 

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from benchmarks.endurance import holdings
-from changeover.transport.wire import Wire
+from changeover.transports.wire import Wire
 from tests.lanes.cluster.jobs import Replica, Trainer
 from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run

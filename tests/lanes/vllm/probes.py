@@ -68,7 +68,7 @@ class Probes:
         """The last rank meets this fault once."""
         from vllm.device_allocator import cumem
 
-        from changeover.transport.intake import Intake
+        from changeover.transports.intake import Intake
 
         if self.rank != self.parallel_config.world_size - 1:
             return

@@ -11,7 +11,7 @@ from torch import nn
 
 from changeover.cli.bench.job import PRESETS, Job
 from changeover.errors import ChangeoverError
-from changeover.layout.transformers import conversions
+from changeover.tracing.transformers import conversions
 
 MAX_TENSORS = 1_000_000
 Weights = Iterator[tuple[str, torch.Tensor]]

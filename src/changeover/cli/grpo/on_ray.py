@@ -16,12 +16,12 @@ import torch.distributed as dist
 from changeover.cli.grpo import engines
 from changeover.cli.grpo.job import Job, Spans, Status, Step
 from changeover.cli.ranks import Rank
+from changeover.control.address import join
 from changeover.engines.local import Completion
 from changeover.errors import ChangeoverError
 from changeover.frameworks.ray.actors import Actor, Died
 from changeover.frameworks.ray.engine import Hosted, RayEngine
 from changeover.frameworks.ray.placement import Placement, cluster, placed
-from changeover.transport.address import join
 
 Event = Status | Step | Spans
 _POLL_SECONDS = 0.5

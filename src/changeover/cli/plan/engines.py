@@ -13,8 +13,8 @@ from changeover.errors import ChangeoverError
 from changeover.layout.boxes import Box, counts
 from changeover.layout.inventory import Inventory
 from changeover.layout.records import Layout, dtype_named
-from changeover.layout.sandbox import Engine
-from changeover.layout.trace import Trace
+from changeover.tracing.sandbox import Engine
+from changeover.tracing.trace import Trace
 
 KINDS = {kind: ["tp", "ep"] for kind in ("sglang", "vllm")}
 _PADDING = 64
@@ -43,7 +43,7 @@ class Described:
 
     def layout(self, rank: int) -> Layout:
         module = _Shard(self.held(rank))
-        engine = Engine(module, module.load_weights, Inventory(module, attributes=True), lambda: None)
+        engine = Engine(module, module.load_weights, Inventory(module, attributes=True))
         trace = Trace(engine, {tensor.name: tensor.spec for tensor in self._model.tensors})
         trace.record()
         return trace.recipe.layout

@@ -53,7 +53,7 @@ def push(
     from changeover.cli.push.deliver import deliver
     from changeover.cli.push.locate import locate
     from changeover.engines.dispatch import adapt
-    from changeover.layout.checkpoint import Checkpoint
+    from changeover.sources.safetensors import Checkpoint
 
     # Both are checked before an engine is asked to do anything, and the cheaper mistake is found first.
     policy: Any = in_flight.lower()

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from changeover.errors import ChangeoverError, describe
-from changeover.layout.checkpoint import INDEX, SINGLE, read_index
+from changeover.sources.safetensors import INDEX, SINGLE, read_index
 
 
 def locate(checkpoint: str, revision: str | None) -> Path:

@@ -9,8 +9,8 @@ from torch import nn
 
 from changeover.engines.base.messages import LinkConfig
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
-from changeover.layout.fp8 import Format
-from changeover.layout.sandbox import Loader
+from changeover.formats.fp8_block import Format
+from changeover.tracing.sandbox import Loader
 
 
 class KeptState(Protocol):

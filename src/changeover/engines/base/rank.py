@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Set
 from functools import partial
 
+from changeover.control.address import is_tcp
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.messages import Answer, Command, LinkConfig
 from changeover.engines.base.state import WEIGHTS, Guard, StockStep
@@ -12,7 +13,6 @@ from changeover.errors import ChangeoverError, describe, some
 from changeover.layout.inventory import Inventory, matches
 from changeover.sync.receiver import Receiver
 from changeover.sync.report import Report
-from changeover.transport.address import is_tcp
 
 log = logging.getLogger("changeover")
 _ERROR_CHARACTERS = 3000

@@ -13,7 +13,7 @@ from changeover.engines.local.messages import Load
 from changeover.memory import cuda
 from changeover.memory.chunk import GRANULE, NoRoom
 from changeover.memory.devices import identify
-from changeover.memory.holdings import holdings, storages_of
+from changeover.memory.named_tensors import named_tensors, storages_of
 from changeover.memory.offload import empty_cache
 from changeover.memory.tag import Sleep, Tag, wake
 
@@ -32,7 +32,7 @@ class _Weights:
 
     def keep(self, frozen: Sequence[str]) -> None:
         if not self._adopted:
-            found = holdings(self._model, attributes=True)
+            found = named_tensors(self._model, attributes=True)
             for tag, static in ((self.synced, False), (self.static, True)):
                 storages = (s for held in found if held.static == static for s in storages_of(held.tensor))
                 tag.adopt((s for s in storages if s.device == self._device), keep=static)

@@ -14,8 +14,8 @@ from changeover.engines.local.config import read_config, unloadable
 from changeover.engines.local.group import backend_for
 from changeover.engines.local.messages import Load
 from changeover.errors import ChangeoverError, describe, some
-from changeover.layout.checkpoint import Checkpoint
-from changeover.layout.transformers_tp import sharding_options
+from changeover.sources.safetensors import Checkpoint
+from changeover.tracing.transformers_tp import sharding_options
 
 
 def load_config(model: str, trust_remote_code: bool) -> Any:

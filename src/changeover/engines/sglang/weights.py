@@ -11,8 +11,8 @@ from torch import nn
 from changeover.engines.base.derived import refuse_derived
 from changeover.engines.sglang import releases
 from changeover.errors import ChangeoverError
+from changeover.formats.fp8_block import BLOCK, FORMAT, FP8, SUFFIX, Format
 from changeover.layout.attributes import tensors_within
-from changeover.layout.fp8 import BLOCK, FORMAT, FP8, SUFFIX, Format
 from changeover.layout.inventory import matches, walk
 from changeover.layout.records import dtype_name
 

@@ -16,7 +16,7 @@ from changeover.engines.vllm.pool import Pool, PoolState
 from changeover.engines.vllm.releases import HOOKS
 from changeover.engines.vllm.weights import Weights
 from changeover.errors import ChangeoverError
-from changeover.layout.fp8 import BLOCK, FORMAT
+from changeover.formats.fp8_block import BLOCK, FORMAT
 from changeover.memory.devices import Devices
 
 log = logging.getLogger("changeover")

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import msgspec
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
+from changeover.control.address import is_tcp
 from changeover.engines.base.messages import Answer, Command, LinkConfig
 from changeover.engines.vllm import worker
 from changeover.errors import ChangeoverError
-from changeover.transport.address import is_tcp
 
 
 class Updates:

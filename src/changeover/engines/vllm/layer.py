@@ -9,7 +9,7 @@ from torch import nn
 from changeover.engines.vllm import processing, releases
 from changeover.engines.vllm.snapshot import Snapshot, overwrite, same_view
 from changeover.errors import ChangeoverError, describe
-from changeover.layout.sandbox import same_bytes
+from changeover.tracing.sandbox import same_bytes
 
 _PERIOD = 1_000_003
 """Trial values repeat, so that checking them needs no second copy. No repacking moves data by this prime."""

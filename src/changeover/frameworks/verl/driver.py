@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from changeover.control.address import join
 from changeover.frameworks.verl import private, worker
 from changeover.frameworks.verl.settings import Settings, read
-from changeover.transport.address import join
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from changeover.frameworks.verl.private import Trainer
-from changeover.layout.megatron import finish_gathers
 from changeover.memory import cuda
 from changeover.memory.devices import Devices
+from changeover.memory.megatron import finish_gathers
 from changeover.memory.offload import Offload, empty_cache
-from changeover.sync.handover import Residents
+from changeover.sync.offloader import TrainerOffloader
 
 SPARE_SHARE = 0.05
 """Of a GPU. It must stay free beside the parameters and all that the engine has ever taken in a rollout."""
@@ -116,7 +116,7 @@ class Parts:
 
     def _wait_for_gpu(self) -> None:
         if torch.cuda.is_initialized():
-            Devices(cuda.in_use()).wait(lambda: None, self._timeout, all_streams=True)
+            Devices(cuda.in_use()).wait(self._timeout, all_streams=True)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -135,7 +135,7 @@ def has_room(engine_bytes: int) -> bool:
     return len(gpus) == 1 and 0 < engine_bytes <= gpus[0][0] - SPARE_SHARE * gpus[0][1]
 
 
-class OnDemand(Residents):
+class OnDemand(TrainerOffloader):
     """The trainer's part in a hand-over under verl. Whatever else its settings offload has left already, and
     nothing comes back until verl asks for it.
 

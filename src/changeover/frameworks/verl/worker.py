@@ -9,8 +9,8 @@ from changeover.frameworks.verl.offload import OnDemand, Parts
 from changeover.frameworks.verl.releases import HOOKS
 from changeover.frameworks.verl.settings import Settings
 from changeover.frameworks.verl.vllm import ThroughRay
+from changeover.sync.endpoint import process_group
 from changeover.sync.link import Link
-from changeover.sync.party import process_group
 from changeover.sync.report import Report
 from changeover.sync.rollout import Rollout
 
@@ -53,7 +53,7 @@ class Worker:
         )
         if hands_over:
             self._hands_over[name] = OnDemand(self._actor.model, self._parts, options.timeout)
-            link._residents = self._hands_over[name]
+            link._offloader = self._hands_over[name]
 
     def update(self, name: str) -> dict[str, float]:
         if name in self._hands_over:
@@ -81,8 +81,8 @@ class Worker:
         (rollout, report, reported), self._rollout = self._rollout, None
         rollout.__exit__(None, None, None)
         resident = {phase.name: phase.resident_bytes for phase in report.phases}
-        for residents in self._hands_over.values():
-            residents.engine_bytes = max(residents.engine_bytes, resident["wait"] - resident["sleep"])
+        for offloader in self._hands_over.values():
+            offloader.engine_bytes = max(offloader.engine_bytes, resident["wait"] - resident["sleep"])
         late = dataclasses.replace(report, phases=report.phases[reported:]).metrics("")
         return {key: value for key, value in late.items() if key.startswith(("seconds/", "resident_bytes/"))}
 

@@ -1,0 +1,1 @@
+"""How ranks meet, what they say to each other, and who leads a sync."""

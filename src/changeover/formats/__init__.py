@@ -1,0 +1,1 @@
+"""What is done to values on their way to an engine."""

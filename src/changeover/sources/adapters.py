@@ -1,0 +1,189 @@
+"""The layout of a trainer with LoRA adapters: the base's pieces, each with the factors to add to it.
+
+Merging a shard takes more of the factors than its rank holds, so they are gathered whole, in float32, into a
+further buffer for each device. The pieces' deltas lie there.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
+from operator import mul
+from typing import Any
+
+import torch
+
+from changeover.errors import ChangeoverError
+from changeover.layout.boxes import Shape, Strides, dense_strides, whole
+from changeover.layout.inventory import Entry, Inventory, is_dtensor
+from changeover.layout.records import WIDE, Delta, Layout, Piece, Region, View
+from changeover.sources.peft import Peeled, Term
+
+
+@dataclass
+class Factors:
+    """What one device's buffer of factors holds. Units are elements."""
+
+    length: int = 0
+    shards: list[tuple[Piece, Piece]] = field(default_factory=list)
+    """This rank's boxes of the adapters, each with its whole tensor's place in the buffer."""
+    exchanges: list[tuple[int, int, Any, int]] = field(default_factory=list)
+    """(start, end, mesh, dimension): the ranks along that dimension hold other parts of that range."""
+    scalings: list[tuple[int, int, float]] = field(default_factory=list)
+    """(start, end, scale), for parameters that have several adapters and so no one scale."""
+
+
+class Adapters:
+    def __init__(self, peeled: Peeled, inventory: Inventory, buffers: Mapping[torch.device, int]) -> None:
+        """`inventory` is the whole PEFT model's. `buffers` numbers each device's buffer of factors."""
+        self._inventory, self._buffers = inventory, buffers
+        self._entries = {(id(entry.container), entry.key): entry for entry in inventory.entries}
+        self._base = [
+            replace(self._entries[id(entry.container), entry.key], name=entry.name)
+            for entry in Inventory(peeled.bare, ["*"]).entries
+            if (id(entry.container), entry.key) in self._entries
+        ]
+        self.factors: dict[torch.device, Factors] = defaultdict(Factors)
+        self._deltas: dict[str, Delta] = {}
+        """For the whole of each adapted parameter."""
+        by_name = {entry.name: entry for entry in self._base}
+        alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+        for name, terms in peeled.terms.items():
+            if name not in by_name:
+                raise ChangeoverError(f"{name} has an adapter, but is no plain parameter; make it one")
+            alike[self._device(by_name[name]), *_sharded_along(terms)].append(name)
+        for (device, *dimensions), names in alike.items():
+            factors = self.factors[device]
+            start = factors.length
+            for name in names:
+                self._deltas[name] = self._place(by_name[name], peeled.terms[name], device)
+            factors.exchanges += [(start, factors.length, mesh, dim) for mesh, dim in dimensions]
+
+    def layout(self, learn: Callable[[Inventory], Layout]) -> Layout:
+        """`learn` gives the layout of a model with no adapters.
+
+        It is shown each adapted parameter as a dense buffer of its own, so that the places which it finds
+        say which of the parameter's elements a piece has.
+        """
+        entries = []
+        adapted: dict[int, Entry] = {}
+        for entry in self._base:
+            if entry.name in self._deltas:
+                adapted[number := -1 - len(adapted)] = entry
+                units = dense_strides(entry.shape)
+                boxes = tuple(
+                    (box, _offset([run[0] for run in box], units), units) for box, *_ in entry.boxes
+                )
+                view = View(number, entry.local.view.dtype, 0, units)
+                entry = replace(entry, local=Region(entry.local.size, view), boxes=boxes)
+            entries.append(entry)
+        layout = learn(self._inventory.with_entries(entries))
+        pieces = [
+            self._with_delta(p, adapted[p.view.buffer]) if p.view.buffer < 0 else p for p in layout.pieces
+        ]
+        return Layout(layout.tensors, pieces)
+
+    def _device(self, entry: Entry) -> torch.device:
+        return self._inventory.buffers[entry.local.view.buffer].device
+
+    def _place(self, base: Entry, terms: list[Term], device: torch.device) -> Delta:
+        """All its A's, one below the other, and then all its B's, transposed: so the ranks just add up."""
+        factors, buffer, transposed = self.factors[device], self._buffers.get(device, 0), terms[0].transposed
+        experts = prod(base.shape[:-2])
+        outputs, inputs = base.shape[-2:][:: -1 if transposed else 1]
+        pairs = [[self._entries[id(held), key] for held, key in (term.a, term.b)] for term in terms]
+        for a, b in pairs:
+            self._check(base, a, b, (experts, outputs, inputs), several=len(pairs) > 1)
+        starts = []
+        for side, strides in enumerate([(inputs, 1), (1, outputs)]):
+            factors.length += -factors.length % 4
+            starts.append(factors.length)
+            for pair, term in zip(pairs, terms, strict=True):
+                entry, start = pair[side], factors.length
+                home, own = (
+                    Piece(entry.name, whole(entry.shape), View(buffer, "float32", start, strides)),
+                    entry.local.view,
+                )
+                for box, offset, steps in entry.boxes:
+                    factors.shards.append(
+                        (Piece(entry.name, box, View(own.buffer, own.dtype, offset, steps)), home)
+                    )
+                factors.length += prod(entry.shape)
+                if side and len(terms) > 1:
+                    factors.scalings.append((start, factors.length, term.scale))
+        # PEFT numbers A's rows expert by expert, and B's columns rank by rank.
+        rank, lead = sum(a.shape[0] for a, _ in pairs) // experts, len(base.shape) - 2
+        along = ((1, 0), (0, 1)) if transposed else ((0, 1), (1, 0))
+        a_view = View(buffer, "float32", starts[0], (*[rank * inputs] * lead, *along[0], inputs))
+        b_view = View(buffer, "float32", starts[1], (*[outputs] * lead, *along[1], experts * outputs))
+        left, right = (a_view, b_view) if transposed else (b_view, a_view)
+        return Delta(left, right, rank, terms[0].scale if len(terms) == 1 else 1.0)
+
+    def _check(self, base: Entry, a: Entry, b: Entry, sizes: Shape, several: bool) -> None:
+        (experts, outputs, inputs), rank = sizes, a.shape[0]
+        if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)) or rank % experts:
+            raise ChangeoverError(
+                f"{base.name} has shape {list(base.shape)}, and its adapter {list(b.shape)} times "
+                f"{list(a.shape)}; a plain tensor counts as a whole one, so give shards as DTensors"
+            )
+        if several and experts > 1:
+            raise ChangeoverError(
+                f"{base.name} is a stack of experts with several adapters; activate only one"
+            )
+        for entry in (base, a, b):
+            if entry.local.view.dtype not in WIDE:
+                raise ChangeoverError(
+                    f"{entry.name} is {entry.local.view.dtype}, so its adapter can't be merged; train on "
+                    "float32, bfloat16 or float16"
+                )
+            if self._device(entry) != self._device(base):
+                raise ChangeoverError(
+                    f"{base.name} is on {self._device(base)} and {entry.name} on {self._device(entry)}; "
+                    "put them on one device"
+                )
+
+    def _with_delta(self, piece: Piece, base: Entry) -> Piece:
+        units, delta = dense_strides(base.shape), self._deltas[base.name]
+        index = [piece.view.offset // unit % length for unit, length in zip(units, base.shape, strict=True)]
+        # How far one step along each of the piece's dimensions goes along each of the parameter's.
+        walks = [
+            [stride * (count > 1) // unit % length for unit, length in zip(units, base.shape, strict=True)]
+            for (_, count, _), stride in zip(piece.box, piece.view.strides, strict=True)
+        ]
+        last = [
+            first + sum((run[1] - 1) * walk[axis] for run, walk in zip(piece.box, walks, strict=True))
+            for axis, first in enumerate(index)
+        ]
+
+        def followed(view: View, origin: list[int]) -> View:
+            steps = (*(_offset(walk, view.strides) for walk in walks), *view.strides[len(units) :])
+            return View(view.buffer, view.dtype, view.offset + _offset(origin, view.strides), steps)
+
+        left, right = followed(delta.left, index), followed(delta.right, index)
+        if len(walks) > 1 and (left.strides[-2] or right.strides[-3]):
+            left, right = right, left
+        for box, offset, strides in base.boxes if len(walks) > 1 else ():
+            within = all(a <= i and j < a + n for (a, n, _), i, j in zip(box, index, last, strict=True))
+            if within and not (left.strides[-2] or right.strides[-3]):
+                own = View(base.local.view.buffer, piece.view.dtype, offset, strides)
+                view = followed(own, [i - run[0] for i, run in zip(index, box, strict=True)])
+                return Piece(piece.tensor, piece.box, view, Delta(left, right, delta.rank, delta.scale))
+        raise ChangeoverError(
+            f"the adapter of {base.name} can't be merged, because the checkpoint's {piece.tensor} mixes its "
+            "rows and columns; leave it out of the adapter's targets"
+        )
+
+
+def _offset(index: list[int], strides: Strides) -> int:
+    return sum(map(mul, index, strides))
+
+
+def _sharded_along(terms: list[Term]) -> list[tuple[Any, int]]:
+    tensors = (held[key] for term in terms for held, key in (term.a, term.b))
+    found = (
+        (tensor.device_mesh, dimension)
+        for tensor in filter(is_dtensor, tensors)
+        for dimension, placement in enumerate(tensor.placements)
+        if not placement.is_replicate() and tensor.device_mesh.size(dimension) > 1
+    )
+    return list(dict.fromkeys(found))

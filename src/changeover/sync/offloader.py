@@ -1,0 +1,90 @@
+"""The trainer's part in a hand-over: which state leaves the GPU, and when."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from changeover.errors import ChangeoverError
+from changeover.memory.gradients import parameters_of
+from changeover.memory.megatron import chunks_of, master_of
+from changeover.memory.offload import Offload, empty_cache, optimizers_in, unwrapped, wake_all
+from changeover.memory.tag import Sleep
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, nn.Module) or chunks_of(value) is not None
+
+
+class TrainerOffloader:
+    """The actor, whose weights the sync reads, and everything else that the trainer has on the GPU."""
+
+    def __init__(self, model: Any, optimizer: Any, offload: Any, timeout: float) -> None:
+        single = isinstance(offload, nn.Module | Optimizer | Offload) or not isinstance(offload, Iterable)
+        items = [] if offload is None else [offload] if single else list(offload)
+        items = [one for item in items for one in unwrapped(item)]
+        for item in items:
+            if not _is_model(item) and not isinstance(item, Optimizer | Offload):
+                raise ChangeoverError(
+                    f"offload holds a {type(item).__name__}; list modules, optimizers or changeover.Offloads"
+                )
+        given = [item for item in items if isinstance(item, Offload)]
+        spare = [item for item in items if isinstance(item, Optimizer)]
+        optimizers = optimizers_in(optimizer)
+        self._made: list[Offload] = []
+
+        def make(holder: Any, own: list[Optimizer]) -> Offload:
+            modules = chunks_of(holder) or ([holder] if isinstance(holder, nn.Module) else [])
+            ids = {id(one) for module in modules for p in module.parameters() for one in (p, master_of(p))}
+            theirs = [one for one in spare if not ids.isdisjoint(map(id, parameters_of(one)))]
+            spare[:] = [one for one in spare if one not in theirs]
+            self._made.append(Offload(holder, dict.fromkeys(own + theirs), timeout=timeout))
+            return self._made[-1]
+
+        actor = next((one for one in given if one._model is model), None)
+        if actor is None:
+            actor = make(model if _is_model(model) or isinstance(model, Mapping) else {}, optimizers)
+        elif any(one not in actor._optimizers for one in optimizers):
+            raise ChangeoverError("the model has an Offload of its own, so give its optimizer to that")
+        for item in items:
+            if _is_model(item) and all(item is not one._model for one in given + self._made):
+                make(item, [])
+        if spare:
+            make({}, list(spare))
+        self._actor = actor
+        # The actor is first, so that it has the weights that it shares with another model.
+        self._all = list(dict.fromkeys([actor, *given, *self._made]))
+        self._sleep: Sleep | None = None
+        self.away = False
+        """Some of it may be on the host."""
+
+    def leave_but_weights(self) -> None:
+        """Everything else leaves. The actor's weights stay readable, and their copy to the host is under way,
+        so that the link to the host is busy while the engine wakes and syncs."""
+        self.away = True
+        group = object()
+        for offload in self._all:
+            offload._join(group)
+        for offload in self._all:
+            offload._gather()
+        tags = [tag for one in self._all for tag in one._tags if tag is not self._actor._weights]
+        empty_cache()
+        self._sleep = Sleep([*tags, self._actor._weights])
+        self._sleep.finish(tags)
+
+    def leave(self) -> None:
+        assert self._sleep is not None
+        self._sleep.finish()
+        empty_cache()
+
+    def come_back(self) -> None:
+        sleep, self._sleep = self._sleep, None
+        if sleep is not None:
+            sleep.abandon()
+        wake_all(self._all)
+        self.away = False
+
+    def close(self) -> None:
+        for offload in self._made:
+            offload._close()

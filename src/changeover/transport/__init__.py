@@ -1,1 +1,0 @@
-"""Messages between ranks, and the routes that bytes take."""

@@ -1,0 +1,1 @@
+"""How bytes travel: one file for each way, and the shared memory that they have in common."""
