@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 import changeover
 from benchmarks.endurance import holdings
-from changeover.control.peer import Peer
-from changeover.control.switchboard import Switchboard
+from changeover.control.event_loop import EventLoop
+from changeover.control.waits import Waits
 from tests.lanes.cluster.jobs import Replica, Trainer
 from tests.support.ports import free_port
 from tests.support.processes import context
@@ -36,12 +36,12 @@ class Tripwire:
 
     def __init__(self):
         self.passed, self.armed = 0, None
-        for owner, name in ((Peer, "send"), (Switchboard, "tick")):
+        for owner, name in ((EventLoop, "broadcast"), (Waits, "progress")):
             setattr(owner, name, self._before(getattr(owner, name)))
 
     def _before(self, method):
         def counted(owner, *arguments):
-            if not arguments or type(arguments[0]).__name__ not in ("Pulse", "Failed"):
+            if not arguments or type(arguments[1]).__name__ not in ("Heartbeat", "Failed"):
                 self.passed += 1
                 if self.armed and self.armed[0] == self.passed:
                     self._trip(self.armed[1])

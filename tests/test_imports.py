@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import changeover
@@ -10,6 +11,7 @@ import changeover
 ORDER = [
     "errors",
     "arguments",
+    "plugins",
     "progress",
     "layout",
     "tracing",
@@ -47,6 +49,20 @@ def test_a_folder_imports_only_those_before_it():
                 if package == "changeover" and ORDER.index(other) > ORDER.index(own):
                     upwards.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not upwards
+
+
+def test_every_folder_has_its_place_and_no_modules_form_a_cycle():
+    paths = {
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")
+    }
+    assert {name.split(".")[1] for name in paths} == {*ORDER, "__init__", "__main__"}
+    graph = {
+        name: {module for other in imported(path) for module in (other, other.rpartition(".")[0])}
+        & paths.keys()
+        for name, path in paths.items()
+    }
+    assert "changeover.control.session" in graph["changeover.control.coordinator"]
+    TopologicalSorter(graph).prepare()
 
 
 def test_the_public_names_load_no_engine_or_framework():

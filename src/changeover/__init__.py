@@ -13,6 +13,7 @@ from changeover.errors import (
 )
 
 if TYPE_CHECKING:
+    from changeover.control.status import Status
     from changeover.engines.connect import connect
     from changeover.engines.local import LocalEngine
     from changeover.memory.arena import Arena
@@ -31,6 +32,7 @@ __all__ = [
     "Receiver",
     "Report",
     "Sender",
+    "Status",
     "TimedOutError",
     "UnsupportedError",
     "VerificationError",
@@ -45,6 +47,7 @@ _HOMES = {
     "Receiver": "sync.receiver",
     "Report": "sync.report",
     "Sender": "sync.sender",
+    "Status": "control.status",
     "connect": "engines.connect",
 }
 

@@ -1,7 +1,7 @@
 """The errors that the library raises, and the form in which they travel between processes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 
@@ -88,6 +88,12 @@ class Fault:
         tensors = dict.fromkeys(tensor for fault in found for tensor in fault.tensors)
         message = some(list(dict.fromkeys(fault.message for fault in found)), separator="; ")
         return cls(message, found[0].kind, tuple(ranks), tuple(tensors), found[0].engine_serves)
+
+    def on(self, rank: str) -> "Fault":
+        """As told by the rank that met it."""
+        return replace(
+            self, message=f"{rank}: {self.message}", ranks=tuple(dict.fromkeys((rank, *self.ranks)))
+        )
 
     def error(self) -> ChangeoverError:
         kind = _KINDS.get(self.kind, ChangeoverError)

@@ -10,19 +10,21 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from changeover.formats.base import format_named
 from changeover.kernels.block_table import BlockProgram
 from changeover.kernels.digest import HostDigester
-from changeover.kernels.host_blocks import HostBlocks, scales_for
 from changeover.kernels.program import check_bounds, checksummer
 from changeover.kernels.table import TableProgram
+from changeover.kernels.torch_blocks import TorchBlocks
 from changeover.layout.boxes import whole
 from changeover.layout.records import Delta, Piece, View, region_of
 from changeover.plan.copies import Copy
-from changeover.plan.transforms import transformed
+from changeover.plan.quantising import transformed
 from tests.support.formats import FP8, dyadic, quantise
 from tests.support.processes import fails
 from tests.support.weights import bits
 
+FP8_BLOCK = format_named("fp8-block")
 ON_GPU = torch.cuda.is_available()
 GPU_MARKS = [pytest.mark.gpu] if ON_GPU else []
 KINDS = [pytest.param("triton", marks=GPU_MARKS), "host"]
@@ -44,9 +46,7 @@ def addresses(tensors):
 
 
 def run(kind, mode, copies, sources, targets):
-    program = (
-        BlockProgram(device_of(kind), [copies], mode) if kind == "triton" else HostBlocks([copies], mode)
-    )
+    program = (BlockProgram if kind == "triton" else TorchBlocks)(device_of(kind), [copies], mode)
     program.bind(addresses(sources), addresses(targets))
     program.run(0)
     return program.checksums().tolist()
@@ -90,11 +90,13 @@ def test_a_part_is_quantised_by_the_scales_of_the_whole(kind, dtype, rank, part)
     sources.append(table)
     view = region_of(cut(target, box), 0).view
     even, odd = (((first, shape[0] // 2 + (shape[0] % 2 > first), 2), *source.box[1:]) for first in (0, 1))
-    halves = [copy for half in (even, odd) for copy in transformed(source, half, view, piece(table, 3))]
+    halves = [
+        copy for half in (even, odd) for copy in transformed(source, half, view, FP8_BLOCK, piece(table, 3))
+    ]
     run(kind, "measure", halves, sources, [])
-    assert table.copy_(scales_for(table)).cpu().equal(scales)
+    assert table.copy_(FP8_BLOCK.scales(table)).cpu().equal(scales)
 
-    copies = list(transformed(source, box, view, piece(table, 3)))
+    copies = list(transformed(source, box, view, FP8_BLOCK, piece(table, 3)))
     ends = [(copy, copy.rows * copy.columns) for copy in copies]
     parts = [p for c, n in ends for a, b in ((0, n // 3), (n // 3, n)) for p in c.between(a, b)]
     run(kind, "store", parts, sources, [target])
@@ -131,7 +133,7 @@ def test_whole_blocks_find_their_scales(kind, dtype, form):
     values, scales = quantise(weight)
     targets = [torch.zeros_like(values, device=device), torch.zeros_like(scales, device=device)]
     source, view = piece(weight, 0), region_of(targets[0], 0).view
-    copies = list(transformed(source, source.box, view, piece(targets[1], 1), finds_scales=True))
+    copies = list(transformed(source, source.box, view, FP8_BLOCK, piece(targets[1], 1), finds_scales=True))
     run(kind, "store", copies, [weight], targets)
     assert targets[1].cpu().equal(scales) and bits(targets[0]).equal(bits(values))
     assert scales.gt(0).all() and values.float().isfinite().all()
@@ -149,7 +151,7 @@ def test_a_weight_that_is_not_finite_shows_in_its_block_alone(kind, value):
     weight[3, 5] = value
     targets = [torch.zeros_like(weight, dtype=FP8), weight.new_zeros(1, 2)]
     source, view = piece(weight, 0), region_of(targets[0], 0).view
-    copies = list(transformed(source, source.box, view, piece(targets[1], 1), finds_scales=True))
+    copies = list(transformed(source, source.box, view, FP8_BLOCK, piece(targets[1], 1), finds_scales=True))
     run(kind, "store", copies, [weight], targets)
     for found, expected in zip(targets, quantise(weight), strict=True):
         torch.testing.assert_close(found.float().cpu(), expected.float(), rtol=0, atol=0, equal_nan=True)
@@ -209,7 +211,7 @@ def test_a_digest_sees_the_changes_that_cancel_in_a_checksum(kind):
 def test_a_transform_that_leaves_its_buffers_is_refused():
     source, sources, _ = adapted((130, 16), torch.float32, "cpu", rank=2)
     table, view = piece(torch.zeros(2, 1), 3), View(0, "float8_e4m3fn", 0, (16, 1))
-    (copy,) = transformed(source, source.box, view, table)
+    (copy,) = transformed(source, source.box, view, FP8_BLOCK, table)
     sizes = [*(tensor.nbytes for tensor in sources), 8]
     check_bounds([copy], "source", sizes)
     for short in range(1, 4):

@@ -1,7 +1,5 @@
 """Feeds on described clusters, and bundles against numpy."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,36 +8,50 @@ from hypothesis import strategies as st
 from changeover.layout.records import View
 from changeover.plan.bundles import bundle
 from changeover.plan.copies import Copy
-from changeover.plan.feeds import MAX_PEERS, Bundle, Network, Scope, Seat, peers, share_rings
-from changeover.plan.routes import Lane
+from changeover.plan.feeds import MAX_PEERS, Cluster, Placement, Scope, needs_rails
+from changeover.plan.reads import Reader
+from changeover.plan.routes import Lane, choose_route, distance
+from changeover.plan.schedule import Timetable
+from changeover.plan.stream import Stream
+from changeover.transports.base import routes
 
 MB = 1 << 20
 
 
-def seats(hosts, gpus, first=0, **options):
-    return [Seat(f"h{h}", f"h{h}g{g}", **options) for h in range(first, first + hosts) for g in range(gpus)]
+def placed(hosts, gpus, first=0, **options):
+    return [
+        Placement(f"h{h}", f"h{h}g{g}", **options) for h in range(first, first + hosts) for g in range(gpus)
+    ]
 
 
 def feeds_of(trainers, readers, shared=False):
-    """Each reader takes a MiB from each trainer rank on another host: its own, or the same as its pool."""
-    lanes = [
-        Lane(n, rank, rank, "network", source.gpu or "cpu", target.gpu or "cpu", nbytes=MB)
-        for (n, target), (rank, source) in product(enumerate(readers), enumerate(trainers))
-        if source.host != target.host
-    ]
-    network = Network(trainers, dict(enumerate(readers)), lanes)
-    pools = [network.pools(rank) for rank in range(len(trainers))]
-    groups = pools if shared else [[[taker] for pool in found for taker in pool] for found in pools]
-    feeds = network.feeds([[Bundle(takers, MB) for takers in found] for found in groups])
-    served = [
-        (feed.rank, reader) for feed in feeds for section in feed.sections for reader in section.readers
-    ]
-    assert sorted(served) == sorted((lane.rank, lane.reader) for lane in lanes)
+    """Each reader takes a MiB from each trainer rank on another host: its own, or the same as the others."""
+    far = {n: [r for r, one in enumerate(trainers) if one.host != to.host] for n, to in enumerate(readers)}
+    rails = needs_rails(trainers, dict(enumerate(readers)), far)
+    cluster, feeds = Cluster(trainers, dict(enumerate(readers))), []
+    for rank, source in enumerate(trainers):
+        lanes = {
+            Lane(n, rank, rank, "network", source.gpu or "cpu", target.gpu or "cpu", MB): [
+                Copy(("w",), 1, MB, View(0 if shared else n, "int8", 0, (0, 1)), View(0, "int8", 0, (0, 1)))
+            ]
+            for n, target in enumerate(readers)
+            if source.host != target.host
+        }
+        feeds += [feed.stream for feed in cluster.feeds(lanes, {}, rails=rails)]
+    served = [(reader, feed.rank) for feed in feeds for reader in feed.readers]
+    assert sorted(served) == [(reader, rank) for reader, ranks in far.items() for rank in ranks]
     everyone = trainers + readers
-    assert all(
-        everyone[f.gateway].host == readers[r].host for f in feeds for s in f.sections for r in s.readers
-    )
+    assert all(everyone[feed.gateway].host == readers[r].host for feed in feeds for r in feed.readers)
     return feeds
+
+
+def nccl_peers(feeds):
+    found = {}
+    for feed in feeds:
+        if feed.medium == "gpu":
+            found.setdefault(feed.rank, set()).add(feed.gateway)
+            found.setdefault(feed.gateway, set()).add(feed.rank)
+    return found
 
 
 @settings(max_examples=60, deadline=None)
@@ -50,58 +62,77 @@ def feeds_of(trainers, readers, shared=False):
 def test_no_communicator_holds_a_gpu_twice(trainers, readers, shared):
     """Hosts 0 and 1 are containers on one machine, with the same GPUs."""
     trainers, readers = (
-        [Seat(f"h{host}", f"m{host // 2}g{gpu}" if gpu else None, scope) for host, gpu, scope in side]
+        [Placement(f"h{host}", f"m{host // 2}g{gpu}" if gpu else None, scope) for host, gpu, scope in side]
         for side in (trainers, readers)
     )
-    gpus = [(trainers + readers)[n].gpu for n in peers(feeds_of(trainers, readers, shared), "gpu")]
+    gpus = [(trainers + readers)[n].gpu for n in nccl_peers(feeds_of(trainers, readers, shared))]
     assert None not in gpus and len(set(gpus)) == len(gpus)
 
 
 def test_a_colocated_job_crosses_between_trainer_ranks():
-    feeds = feeds_of(seats(2, 4), seats(2, 4))
-    assert {feed.medium for feed in feeds} == {"gpu"}
-    assert all(feed.sections[0].readers == [feed.gateway] for feed in feeds)
+    feeds = feeds_of(placed(2, 4), placed(2, 4))
+    assert all((feed.medium, feed.readers) == ("gpu", (feed.gateway,)) for feed in feeds)
 
 
 def test_engine_ranks_on_their_own_gpus_receive_their_own_bytes():
-    feeds = feeds_of(seats(1, 4), seats(2, 4, first=1))
-    assert all((feed.medium, feed.sections[0].readers) == ("gpu", [feed.gateway - 4]) for feed in feeds)
+    feeds = feeds_of(placed(1, 4), placed(2, 4, first=1))
+    assert all((feed.medium, feed.readers) == ("gpu", (feed.gateway - 4,)) for feed in feeds)
 
 
 def test_shared_bytes_enter_a_host_once_and_by_all_its_gpus():
-    feeds = feeds_of(seats(1, 4), seats(1, 4, first=1), shared=True)
+    feeds = feeds_of(placed(1, 4), placed(1, 4, first=1), shared=True)
     assert sorted((feed.gateway, feed.nbytes) for feed in feeds) == [(n, MB) for n in range(4, 8)]
 
 
 def test_readers_that_cannot_map_each_others_memory_get_their_own_feeds():
-    feeds = feeds_of(seats(1, 2), seats(1, 3, first=1, scope=Scope.GPU), shared=True)
-    assert len(feeds) == 6 and all(feed.sections[0].readers == [feed.gateway - 2] for feed in feeds)
+    feeds = feeds_of(placed(1, 2), placed(1, 3, first=1, scope=Scope.GPU), shared=True)
+    assert len(feeds) == 6 and all(feed.readers == (feed.gateway - 2,) for feed in feeds)
 
 
 def test_on_256_gpus_a_rank_has_one_peer_on_each_other_host():
-    feeds = feeds_of(seats(32, 8), seats(32, 8))
-    assert {len(found) for found in peers(feeds, "gpu").values()} == {31} and MAX_PEERS >= 31
+    feeds = feeds_of(placed(32, 8), placed(32, 8))
+    assert {len(found) for found in nccl_peers(feeds).values()} == {31} and MAX_PEERS >= 31
     assert {feed.nbytes for feed in feeds} == {8 * MB}
 
 
 @pytest.mark.parametrize(("budget", "most"), [(4096, 4096), (10**6 + 1, 10**6 + 1), (None, 1 << 30)])
 def test_rings_stay_within_each_ranks_budget(budget, most):
-    lanes = [Lane(n, 0, n, "staged", "A", "B", nbytes=size) for n, size in enumerate([16, 7 << 30])]
-    fed = [
-        Lane(n, 1, n, "network", f"h0g{n}", "h1g0", nbytes=size) for n, size in enumerate([30 << 30, 48_000])
+    sizes = [(16, 30 << 30), (7 << 30, 48_000)]
+    demands = [
+        [Stream(own, "gpu", n, n), Stream(fed, "gpu", n, 2, (0,))] for n, (own, fed) in enumerate(sizes)
     ]
-    network = Network(seats(1, 2), dict(enumerate(2 * seats(1, 1, first=1))), fed)
-    feeds = network.feeds([[Bundle([(lane.reader, 1)], lane.nbytes)] for lane in fed])
-    lanes, feeds = share_rings(lanes, feeds, [budget, budget])
-    for station in (0, 1, 2):
-        rings = [x for x in lanes if x.rank == station] + [f for f in feeds if station in (f.rank, f.gateway)]
+    table = Timetable(demands, [budget, budget])
+    for rings in (*table.demanded, table.incoming[2]):
         assert most / 8 < sum(ring.ring_bytes for ring in rings) <= most
-    assert all(ring.slot and ring.slot % 16 == 0 for ring in lanes + feeds)
+        assert all(ring.slot and ring.slot % 16 == 0 for ring in rings)
 
 
 def test_a_small_model_gets_a_small_ring():
-    (lane,), _ = share_rings([Lane(0, 0, 0, "staged", "A", "A", nbytes=270 * MB)], [], [None])
-    assert lane.ring_bytes < 100 * MB
+    ((ring,),) = Timetable([[Stream(270 * MB, "gpu", 0, 0)]], [None]).demanded
+    assert 0 < ring.ring_bytes < 100 * MB
+
+
+def test_routes_on_a_host_where_some_gpus_are_hidden():
+    reach = {("A", "A"), ("B", "A")}
+
+    def way(*ends, near={0: "C", 1: "A", 2: "B", 3: None}):  # noqa: B006
+        path = Reader(0, 0, [], near, reach).path(*ends)
+        route = choose_route(routes().values(), path, None)
+        return route.name, distance(route, path)
+
+    nearest_first = [
+        way(1, "A", "A", True),
+        way(2, "B", "A", True),
+        way(2, "B", "A", False),
+        way(0, "C", "A", True),  # a ring on an unseen GPU is no fallback
+        way(0, "cpu", "A", True),
+        way(4, "D", "A", True),
+    ]
+    names, distances = zip(*nearest_first, strict=True)
+    assert names == ("direct", "direct", "staged", "relay", "staged", "network")
+    assert list(distances) == sorted(set(distances))
+    assert way(3, "C", "A", True)[0] == "host", "rank 3 shares its GPU, so is in no communicator"
+    assert way(0, "C", "A", True, near={0: "C", 2: "B"})[0] == "host"
 
 
 def elements(copy, view):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import changeover
-from changeover.transports import supply
+from changeover.transports import staged
 from changeover.transports.exports import Ring
 from tests.support.processes import Side, run
 from tests.support.weights import (
@@ -395,7 +395,7 @@ def test_a_tensor_larger_than_the_ring(address, device, staging):
             super().__init__(nbytes, *args, **kwargs)
 
     def trainer(weights):
-        supply.Ring = Counted  # this runs in the trainer's process
+        staged.Ring = Counted  # this runs in the trainer's process
         return weights | {"large": weights["large"].t().contiguous().t()}
 
     sync_exactly(

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import changeover
-from changeover.control.peer import Peer
+from changeover.control.network import Peer
 from changeover.sync.engine_rank import EngineRank
 from changeover.sync.trainer_rank import TrainerRank
-from changeover.transports.intake import Intake
+from changeover.transports.receive_executor import ReceiveExecutor
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, overwrite, poison, step
 
@@ -44,8 +44,8 @@ def boom():
     raise OSError("boom")
 
 
-PHASES = [(TrainerRank, p) for p in ("Begin", "Describe", "Schedule", "Go")]
-PHASES += [(EngineRank, p) for p in ("Begin", "Offers", "Schedule", "Go")]
+PHASES = [(TrainerRank, p) for p in ("Check", "Describe", "Schedule", "Transfer")]
+PHASES += [(EngineRank, p) for p in ("Check", "Plan", "Schedule", "Transfer")]
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
@@ -70,7 +70,7 @@ def test_an_error_reaches_every_rank_and_a_retry_is_exact(address, kind, phase, 
         assert receiver.version is None
         if not receiver.broken:
             assert_same(model, module())
-        assert phase == "Go" or not receiver.broken
+        assert phase == "Transfer" or not receiver.broken
         poison(model)
         assert (receiver.receive().version, receiver.broken) == (1, False)
         assert_same(model, checkpoint(SPEC, 1))
@@ -87,7 +87,7 @@ def test_survivors_name_a_dead_or_stopped_rank_and_commit_nothing(address, kind,
         meet("start")
         call()
         if (kind, rank) == (mine, culprit):
-            once(kind, "Go", lambda: os.kill(os.getpid(), how))
+            once(kind, "Transfer", lambda: os.kill(os.getpid(), how))
         with fails(named):
             call()
         assert getattr(party, "version", 1) == 1
@@ -106,7 +106,7 @@ def test_survivors_name_a_dead_or_stopped_rank_and_commit_nothing(address, kind,
 
 def test_a_flipped_bit_names_its_tensor_and_leaves_the_replica_broken(address, device, route, monkeypatch):
     model, weights = Tensors(checkpoint(SPEC, 0, device)), checkpoint(SPEC, 1, device)
-    verify = Intake._verify
+    verify = ReceiveExecutor._verify
 
     def damaged(self, sums):
         model.b.data.view(torch.int32)[3] ^= 1
@@ -118,7 +118,7 @@ def test_a_flipped_bit_names_its_tensor_and_leaves_the_replica_broken(address, d
     ):
         step(sender, receiver)
         with monkeypatch.context() as patch, fails("checksum of b in", "trainer rank 0", "engine rank"):
-            patch.setattr(Intake, "_verify", damaged)
+            patch.setattr(ReceiveExecutor, "_verify", damaged)
             step(sender, receiver)
         assert (receiver.version, receiver.broken) == (1, True)
         step(sender, receiver)

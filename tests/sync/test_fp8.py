@@ -155,8 +155,8 @@ class Half(nn.Module):
 @pytest.mark.parametrize(
     ("engine", "quantize", "parts"),
     [
-        (Half(192, 2), "fp8-block", ["w[192:384, 0:128]", "cuts through its 128 x 128 FP8 blocks"]),
-        (Half(384, 0), "fp8-block", ["w[0:384, 0:128] in FP8", "w_scale_inv"]),
+        (Half(192, 2), "fp8-block", ["w[192:384, 0:128]", "cuts through its 128 x 128 blocks"]),
+        (Half(384, 0), "fp8-block", ["w[0:384, 0:128] in fp8-block", "w_scale_inv"]),
         (engine_for({"w": (384, 128)}), None, ["w_scale_inv", 'quantize="fp8-block"']),
         (
             Tensors({"w": torch.zeros(384, 128, dtype=FP8), "w_scale_inv": torch.zeros(6, 2)}),

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 
 import changeover
 from changeover.cli.ranks import Rank, Ranks
-from changeover.control.messages import Go
+from changeover.control.messages import Transfer
 from changeover.errors import ChangeoverError
 from changeover.sync.trainer_rank import TrainerRank
 from tests.engines.tiny_checkpoints import PROMPTS, random_model, save_checkpoint, serves
@@ -133,7 +133,7 @@ def test_a_sync_that_fails_midway_breaks_the_engine_until_one_succeeds(engine, m
 
     def fail_after_sending(self, request):
         reply = answer(self, request)
-        if isinstance(request, Go):
+        if isinstance(request, Transfer):
             raise OSError("the trainer fell over")
         return reply
 

@@ -1,21 +1,24 @@
-"""Where ranks meet: a directory of Unix sockets on one host, or the leader's TCP port."""
+"""Where ranks meet: a directory of Unix sockets on one host, or the coordinator's TCP port."""
 
 import contextlib
+import errno
 import hashlib
+import hmac
 import ipaddress
 import os
 import secrets
 import socket
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from changeover.control import sockets
+from changeover.control import relay, sockets
+from changeover.control.event_loop import EventLoop
 from changeover.control.janitor import Janitor
-from changeover.control.messages import Contact
-from changeover.control.switchboard import Switchboard
+from changeover.control.messages import PROTOCOL, Contact, Hello, encode
 from changeover.errors import ChangeoverError
 
 TOKEN = "CHANGEOVER_TOKEN"
@@ -34,36 +37,40 @@ def this_host() -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def own_ip(board: Switchboard) -> str:
-    """The one by which other hosts already reach this process; with no other host, loopback."""
-    ips = [
-        peer.sock.getsockname()[0] for peer in board.peers if peer.over_tcp and peer.trusted and not peer.gone
-    ]
-    return str(min(ips, key=sockets.is_loopback, default=_LOOPBACK))
-
-
 class Address:
-    """One rank's end. It owns the rank's switchboard."""
+    """One rank's end. It owns the rank's event loop."""
 
     def __init__(self, timeout: float, host: str, token: bytes) -> None:
-        self.board, self.contact = Switchboard(timeout, token), Contact(host)
+        self.loop, self.contact, self._token = EventLoop(timeout, token), Contact(host), token
+        self.endpoint = secrets.token_hex(8)
 
     def listen(self, rank: int) -> None:
         """As a trainer rank."""
         raise NotImplementedError
 
     def connect(self, rank: int, contact: Contact | None = None) -> socket.socket | None:
-        """To a trainer rank; with no `contact`, to the leader. None while nobody is listening."""
+        """To a trainer rank; with no `contact`, to the coordinator. None while nobody is listening."""
         raise NotImplementedError
 
+    def connect_relay(self) -> socket.socket | None:
+        """To this host's relay, which the first rank to ask starts. Raises OSError if there can be none."""
+        raise NotImplementedError
+
+    def own_ip(self) -> str:
+        """The one by which other hosts reach this process; with no other host, loopback."""
+        live = [
+            one.frames.sock for one in self.loop.connections if one.remote and one.trusted and not one.gone
+        ]
+        return str(min((sock.getsockname()[0] for sock in live), key=sockets.is_loopback, default=_LOOPBACK))
+
     def publish(self) -> Contact:
-        """How readers reach this trainer rank, which has met the leader."""
+        """How readers reach this trainer rank, which has met the coordinator."""
         return self.contact
 
     def listen_locally(self) -> Contact:
         if not self.contact.local:
             name = f"changeover-{secrets.token_hex(12)}"
-            self.board.listen(sockets.listening(socket.socket(socket.AF_UNIX), "\0" + name))
+            self.loop.listen(sockets.listening(socket.socket(socket.AF_UNIX), "\0" + name))
             self.contact = replace(self.contact, local=name)
         return self.contact
 
@@ -73,7 +80,7 @@ class Address:
         return None
 
     def close(self) -> None:
-        self.board.close()
+        self.loop.close()
 
 
 class Directory(Address):
@@ -114,10 +121,10 @@ class Directory(Address):
         try:
             self._remove(rank)  # left when a whole container was killed
             with self._path(rank) as path:
-                self.board.listen(sockets.listening(socket.socket(socket.AF_UNIX), path))
+                self.loop.listen(sockets.listening(socket.socket(socket.AF_UNIX), path))
                 os.chmod(path, 0o600)
         except OSError as error:
-            self.board.close()
+            self.loop.close()
             raise ChangeoverError(
                 f"can't listen in {self} ({error.strerror}); give a local directory that you can write to"
             ) from error
@@ -144,7 +151,7 @@ class Directory(Address):
 
 
 class Tcp(Address):
-    """The leader listens at it. Each other trainer rank listens on the interface that leads there."""
+    """The coordinator listens at it. Each other trainer rank listens on the interface that leads there."""
 
     def __init__(self, text: str, timeout: float, token: str | None) -> None:
         self._name, self._port = split(text, least_port=1)
@@ -162,33 +169,59 @@ class Tcp(Address):
 
     def listen(self, rank: int) -> None:
         if rank == 0:
-            self._listen(self._leader_ip(), self._port)
+            self._listen(self._coordinator_ip(), self._port)
             self.contact = replace(self.contact, port=self._port)
 
     def publish(self) -> Contact:
         if not self.contact.port:
-            anywhere = ipaddress.ip_address(self._leader_ip()).is_unspecified
-            ip = self._leader_ip() if anywhere else own_ip(self.board)
+            anywhere = ipaddress.ip_address(self._coordinator_ip()).is_unspecified
+            ip = self._coordinator_ip() if anywhere else self.own_ip()
             self.contact = replace(self.contact, ip="" if anywhere else ip, port=self._listen(ip, 0))
         return self.listen_locally()
 
     def connect(self, rank: int, contact: Contact | None = None) -> socket.socket | None:
         if contact is None:
-            return sockets.connect_tcp(self._leader_ip(), self._port, self.board.timeout)
+            return sockets.connect_tcp(self._coordinator_ip(), self._port, self.loop.timeout)
         if contact.host == self.contact.host:
             return self.connect_locally(contact)
-        return sockets.connect_tcp(contact.ip or self._leader_ip(), contact.port, self.board.timeout)
+        return sockets.connect_tcp(contact.ip or self._coordinator_ip(), contact.port, self.loop.timeout)
 
-    def _leader_ip(self) -> str:
+    def connect_relay(self) -> socket.socket | None:
+        ip, port, timeout = self._coordinator_ip(), self._port, self.loop.timeout
+        place = f"relay {self.contact.host} {ip} {port}".encode()
+        name = f"\0changeover-{hmac.digest(self._token, place, 'sha256').hex()[:24]}"
+        if (sock := sockets.connect_unix(name)) is not None:
+            return sock
+        try:
+            listener = sockets.listening(socket.socket(socket.AF_UNIX), name)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # a neighbour is starting it
+                return None
+            raise
+        with listener, contextlib.suppress(subprocess.TimeoutExpired):
+            sock = sockets.connect_unix(name)
+            relay.start(listener, ip, port, timeout, self._token, encode(Hello(PROTOCOL, "relay")))
+        return sock
+
+    def own_ip(self) -> str:
+        """A rank behind a relay may have no TCP connection, so ask for the route. That sends nothing."""
+        if not sockets.is_loopback(ip := super().own_ip()):
+            return ip
+        far = self._coordinator_ip()
+        with socket.socket(socket.AF_INET6 if ":" in far else socket.AF_INET, socket.SOCK_DGRAM) as sock:
+            sock.connect((far, self._port))
+            return str(sock.getsockname()[0])
+
+    def _coordinator_ip(self) -> str:
         self._ip = self._ip or resolve(self._name)
         return self._ip
 
     def _listen(self, ip: str, port: int) -> int:
         try:
-            listener = sockets.listening(sockets.tcp(ip, self.board.timeout), (ip, port))
+            listener = sockets.listening(sockets.tcp(ip, self.loop.timeout), (ip, port))
         except OSError as error:
             raise cannot_listen(join(ip, port), error) from error
-        self.board.listen(listener)
+        self.loop.listen(listener)
         return int(listener.getsockname()[1])
 
 

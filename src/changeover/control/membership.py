@@ -1,16 +1,18 @@
-"""Who takes part in a sync. The leader meets the trainer's ranks and the engines' replicas here."""
+"""Who takes part in a sync. The coordinator meets the trainer's ranks and the engines' replicas here."""
 
-import time
 from dataclasses import dataclass, field
 
-from changeover.control import sockets
-from changeover.control.messages import PROTOCOL, Failed, Ready
-from changeover.control.peer import Peer
-from changeover.control.switchboard import PeerError, Switchboard
-from changeover.errors import some
+from changeover.control.messages import PROTOCOL, Failed, Hello, Ready, Reroute
+from changeover.control.network import Peer
+from changeover.control.waits import PeerError, Waits
+from changeover.errors import ChangeoverError, Fault, MismatchError, PeerLostError, some
 
+MAX_DIRECT_RANKS = 64
+"""In a job with more, ranks connect through their hosts' relays."""
 _HANDSHAKE_SECONDS = 0.5
-"""How long a meeting waits for a newcomer over TCP, who was in time but has yet to show the token."""
+_REROUTE_SECONDS = 3
+"""How long a meeting waits for a newcomer who was in time, but has yet to show the token or find its
+relay."""
 
 
 @dataclass(eq=False)
@@ -36,189 +38,211 @@ class Meeting:
     """Ranks 1 and up, in order."""
     versions: list[int | None]
     replicas: list[Replica]
-    absences: list[str]
+    broken: list[Replica]
+    """Those of them that an earlier sync left half written."""
+    absences: list[Fault]
     """Why each replica that was waited for is missing."""
 
 
-def _ready(peer: Peer) -> Ready | None:
-    """A rank is waiting for us if Ready is the last thing that it said."""
-    if peer.gone or not peer.inbox:
-        return None
-    while len(peer.inbox) > 1:
-        peer.inbox.popleft()
-    message = peer.inbox[0][1]
-    return message if isinstance(message, Ready) else None
+def _admit(peer: Peer) -> Ready:
+    assert peer.ready is not None
+    (peer.turn, ready), peer.ready = peer.ready, None
+    return ready
 
 
-def _arriving(peer: Peer) -> bool:
-    return not peer.gone and not peer.inbox
-
-
-def _admit(peer: Peer) -> None:
-    peer.turn = peer.inbox.pop()[0]
-
-
-class Roster:
-    def __init__(self, board: Switchboard, ranks: int, receivers: int, address: str) -> None:
-        self._board, self._ranks, self._address = board, ranks, address
-        self._receivers = receivers
-        """How many must come. After the first meeting, one whole replica is enough."""
+class Membership:
+    def __init__(self, waits: Waits, ranks: int, receivers: int, address: str) -> None:
+        self._waits, self._network, self._ranks, self._address = waits, waits.network, ranks, address
         self._trainers: dict[int, Peer] = {}
         self._replicas: dict[str | None, Replica] = {}
-        self._known: set[Peer] = set()
+        self._known: dict[Peer, Hello] = {}
+        self._endpoints: dict[str, Peer] = {}
+        self._rerouted: dict[str, float] = {}
+        self.expect(receivers)
 
     def expect(self, receivers: int) -> None:
-        self._receivers = receivers
+        """How many must come to the next meeting. After that, one whole replica is enough."""
+        self._receivers, self._expected = receivers, receivers
         for replica in self._replicas.values():
             replica.member = False
 
     def meet(self) -> Meeting:
-        """Wait for everyone who is expected, for as long as somebody new keeps arriving."""
-        board, deadline = self._board, time.monotonic() + self._board.timeout
-        seen: set[Peer] = set()
-        board.pump(0)
-        newcomers = board.strangers()
-
-        def over() -> bool | None:
-            nonlocal deadline
-            self._update()
-            waiting = {peer for peer in self._known if _ready(peer)}
-            if waiting - seen:
-                seen.update(waiting)
-                deadline = time.monotonic() + board.timeout
-            present = self._present()
-            everyone = all(r in present for r in self._replicas.values() if r.member)
-            enough = sum(len(replica.ranks) for replica in present) >= self._receivers
-            dead = any(peer.gone for peer in self._trainers.values())
-            if not dead and everyone and enough and not self._absent_trainers():
-                now = time.monotonic()
-                arriving = any(now - peer.made < _HANDSHAKE_SECONDS for peer in newcomers if _arriving(peer))
-                return None if arriving else True
-            return True if time.monotonic() > deadline or (dead and everyone and enough) else None
-
-        board.wait(over)
-        present = self._present()
+        present = self._wait()
         late = [r for r in self._replicas.values() if r.member and r not in present]
         absences = [self._absence(replica) for replica in late]
-        reasons = self._absent_trainers()
-        if not reasons and sum(len(replica.ranks) for replica in present) < self._receivers:
-            reasons = absences or [self._shortfall()]
-        for replica, reason in zip(late, absences, strict=True):
+        faults = self._absent_trainers()
+        if not faults and sum(len(replica.ranks) for replica in present) < self._receivers:
+            faults = absences or [self._shortfall()]
+        for replica, fault in zip(late, absences, strict=True):
             replica.member = False
-            self._refuse(replica.ranks, reason)
-        if reasons:
-            self._refuse(list(self._known), "; ".join(reasons))
+            self._refuse(replica.ranks, fault)
+        if faults:
+            self._refuse(list(self._known), Fault.joined(faults))
             self._trainers = {rank: peer for rank, peer in self._trainers.items() if not peer.gone}
-            raise PeerError("; ".join(reasons))
+            raise PeerError(Fault.joined(faults))
 
         trainers = [self._trainers[rank] for rank in range(1, self._ranks)]
-        versions = [ready.version for ready in map(_ready, trainers) if ready]
+        versions = [_admit(peer).version for peer in trainers]
+        broken = [replica for replica in present if any([_admit(peer).broken for peer in replica.ranks])]  # noqa: C419
         for replica in present:
             replica.member, replica.size, replica.departed = True, len(replica.ranks), []
-        for peer in trainers + [peer for replica in present for peer in replica.ranks]:
-            _admit(peer)
         self._receivers = 1
-        return Meeting(trainers, versions, present, absences)
+        return Meeting(trainers, versions, list(present), broken, absences)
 
-    def _present(self) -> list[Replica]:
-        whole = [r for r in self._replicas.values() if r.ranks and len(r.ranks) >= (r.size or 1)]
-        return [replica for replica in whole if all(map(_ready, replica.ranks))]
+    def _wait(self) -> dict[Replica, None]:
+        """For everyone who is expected, as long as somebody new keeps arriving. Returns the whole
+        replicas."""
+        waits, network = self._waits, self._network
+        network.pump(0)
+        newcomers = [peer for peer in network.peers if peer.remote and peer.accepted and peer.hello is None]
+        deadline, sweeps, arrived = waits.now() + waits.timeout, waits.sweeps, set[Peer]()
+        expected = [
+            *self._trainers.values(),
+            *(p for r in self._replicas.values() if r.member for p in r.ranks),
+        ]
+        pending = set(expected)
+        network.news.update(network.peers)
 
-    def _update(self) -> None:
-        for peer in list(self._board.peers):
-            if peer.hello is not None and peer.hello.role in ("data", "tap"):
-                continue
+        def over() -> dict[Replica, None] | None:
+            nonlocal deadline, sweeps
+            news, now = list(network.news), waits.now()
+            network.news.clear()
+            if fresh := {peer for peer in news if peer.ready} - arrived:
+                arrived.update(fresh)
+                pending.difference_update(fresh)
+                deadline = now + waits.timeout
+            changed = self._update([peer for peer in news if peer.gone or peer not in self._known])
+            # Thousands of ranks report one by one, so look at all only when that may end the meeting.
+            if pending and not changed and sweeps == waits.sweeps:
+                return None
+            sweeps = waits.sweeps
+            present = self._present()
+            pending.intersection_update(self._known)
+            everyone = all(r in present for r in self._replicas.values() if r.member)
+            enough = everyone and sum(len(replica.ranks) for replica in present) >= self._receivers
+            if enough and not self._late_trainers():
+                shaking = (p.made + _HANDSHAKE_SECONDS for p in newcomers if not (p.gone or p in arrived))
+                return present if now >= max([0, *shaking, *self._rerouted.values()]) else None
+            dead = any(peer.gone for peer in self._trainers.values())
+            return present if now > deadline or (dead and enough) else None
+
+        return waits.wait(over, absent=self._awaited)
+
+    def _present(self) -> dict[Replica, None]:
+        present: dict[Replica, None] = {}
+        for replica in list(self._replicas.values()):
+            idle = [peer for peer in replica.ranks if not peer.ready]
+            # With as many ranks waiting as it says it has, the others are stuck ones that have been replaced.
+            if idle and replica.declared and len(replica.ranks) - len(idle) >= replica.declared:
+                while idle:
+                    self._remove(idle.pop())
+            if not idle and len(replica.ranks) >= (replica.size or 1):
+                present[replica] = None
+        return present
+
+    def _update(self, peers: list[Peer]) -> bool:
+        peers = [
+            peer for peer in peers if peer.accepted and (peer.hello is None or peer.hello.role != "data")
+        ]
+        for peer in sorted(peers, key=lambda peer: (not peer.gone, peer.made)):
             if peer.gone:
                 self._remove(peer)
-            elif peer.hello is not None and peer not in self._known and _ready(peer):
-                self._add(peer)
-        for replica in list(self._replicas.values()):
-            # With as many ranks waiting as it says it has, the others are stuck ones that have been replaced.
-            idle = [peer for peer in replica.ranks if not _ready(peer)]
-            if replica.declared and len(replica.ranks) - len(idle) >= replica.declared:
-                for peer in idle:
-                    self._remove(peer)
+            elif peer.hello is not None and peer.ready:
+                self._add(peer, peer.hello)
+        return bool(peers)
 
-    def _add(self, peer: Peer) -> None:
-        hello = peer.hello
-        assert hello is not None
-        if not peer.compatible:
-            reason = f"the trainer speaks protocol {PROTOCOL} and this rank {hello.protocol}"
-            return self._refuse([peer], f"{reason}; install the same release of changeover on both sides")
-        for old in [old for old in self._known if old.hello and old.hello.party == hello.party]:
+    def _add(self, peer: Peer, hello: Hello) -> None:
+        if hello.protocol != PROTOCOL:
+            text = f"the trainer speaks protocol {PROTOCOL} and this rank {hello.protocol}"
+            error = MismatchError(f"{text}; install the same release of changeover on both sides")
+            return self._refuse([peer], Fault.of(error))
+        if peer.remote and not hello.direct and self._ranks + self._expected > MAX_DIRECT_RANKS:
+            self._rerouted[hello.endpoint] = self._waits.now() + min(_REROUTE_SECONDS, self._waits.timeout)
+            _admit(peer)
+            return peer.send(Reroute())
+        self._rerouted.pop(hello.endpoint, None)
+        if old := self._endpoints.get(hello.endpoint):
             old.lapsed = True
             self._remove(old)
         if hello.role == "trainer":
-            other = self._trainers.get(hello.rank or 0)
-            if (
-                hello.size != self._ranks
-                or not 0 < (hello.rank or 0) < self._ranks
-                or (other and not other.gone)
-            ):
-                return self._refuse(
-                    [peer], f"another trainer is using {self._address}; give each job its own"
-                )
-            self._trainers[hello.rank or 0] = peer
+            other = self._trainers.get(rank := hello.rank or 0)
+            if hello.size != self._ranks or not 0 < rank < self._ranks or (other and not other.gone):
+                text = f"another trainer is using {self._address}; give each job its own"
+                return self._refuse([peer], Fault.of(ChangeoverError(text)))
+            self._trainers[rank] = peer
         else:
             replica = self._replicas.setdefault(hello.replica, Replica(hello.replica))
             replica.size, replica.declared = hello.size or replica.size, hello.size
             replica.ranks.append(peer)
-        peer.name = hello.name(sockets.far_ip(peer.sock))
-        self._known.add(peer)
+        peer.name, self._known[peer], self._endpoints[hello.endpoint] = hello.describe(peer.ip), hello, peer
         return None
 
     def _remove(self, peer: Peer) -> None:
-        self._board.drop(peer)
-        self._known.discard(peer)
-        if peer.lapsed:  # only the network failed, so a trainer rank will be back
-            self._trainers = {rank: other for rank, other in self._trainers.items() if other is not peer}
-        for replica in list(self._replicas.values()):
-            if peer in replica.ranks:
-                replica.ranks.remove(peer)
-                replica.departed = [*replica.departed[-7:], peer]
-                # A named replica may vanish. The one engine is waited for, unless it said goodbye.
-                if not replica.ranks and replica.name is not None:
-                    del self._replicas[replica.name]
-                elif not replica.ranks and all(rank.said_bye for rank in replica.departed):
-                    replica.member = False
+        self._network.drop(peer)
+        if (hello := self._known.pop(peer, None)) is None:
+            return
+        del self._endpoints[hello.endpoint]
+        if hello.role == "trainer":
+            if peer.lapsed and self._trainers.get(hello.rank or 0) is peer:  # only the network failed
+                del self._trainers[hello.rank or 0]
+            return
+        replica = self._replicas[hello.replica]
+        replica.ranks.remove(peer)
+        replica.departed = [*replica.departed[-7:], peer]
+        # A named replica may vanish. The one engine is waited for, unless it said goodbye.
+        if not replica.ranks and replica.name is not None:
+            del self._replicas[replica.name]
+        elif not replica.ranks and all(rank.said_bye for rank in replica.departed):
+            replica.member = False
 
-    def _refuse(self, peers: list[Peer], reason: str) -> None:
-        for peer in peers:
-            if _ready(peer):
-                _admit(peer)
-                peer.send(Failed(reason))
+    def _refuse(self, peers: list[Peer], fault: Fault) -> None:
+        waiting = [peer for peer in peers if peer.ready]
+        for peer in waiting:
+            _admit(peer)
+        self._network.broadcast(waiting, Failed(fault))
 
-    def _absent_trainers(self) -> list[str]:
-        reasons, late = [], []
-        for rank in range(1, self._ranks):
-            peer = self._trainers.get(rank)
-            if peer is not None and peer.gone:
-                reasons.append(f"{peer.name} {peer.gone}; see its log, then restart the trainer")
-            elif peer is None or not _ready(peer):
-                late.append(str(rank))
-        if late and not reasons:
-            reasons.append(
-                f"trainer rank {some(late)} didn't call send() within {self._board.timeout:g} s; "
-                "send() is collective, so call it on every rank, with the same address"
+    def _late_trainers(self) -> list[int]:
+        trainers = self._trainers
+        return [rank for rank in range(1, self._ranks) if rank not in trainers or not trainers[rank].ready]
+
+    def _awaited(self) -> list[str]:
+        """Another thread may ask."""
+        replicas = list(self._replicas.values())
+        names = [f"trainer rank {rank}" for rank in self._late_trainers()]
+        names += [peer.name for r in replicas if r.member for peer in list(r.ranks) if not peer.ready]
+        sizes = sum(max(len(r.ranks), r.size or 0) for r in replicas)
+        missing = max(self._receivers, sizes) - sum(len(r.ranks) for r in replicas)
+        return names + [f"{missing} engine ranks to connect"] * (missing > 0)
+
+    def _absent_trainers(self) -> list[Fault]:
+        dead = [
+            PeerLostError(
+                f"{peer.name} {peer.gone}; see its log, then restart the trainer", ranks=[peer.name]
             )
-        return reasons
+            for peer in self._trainers.values()
+            if peer.gone
+        ]
+        if dead or not (late := self._late_trainers()):
+            return list(map(Fault.of, dead))
+        what = f"trainer rank {some(list(map(str, late)))} didn't call send() within"
+        remedy = "send() is collective, so call it on every rank, with the same address"
+        return [self._waits.expired(what, remedy, [f"trainer rank {rank}" for rank in late])]
 
-    def _absence(self, replica: Replica) -> str:
-        causes = [f"{peer.name} {peer.gone}" for peer in replica.departed]
-        causes += [f"{peer.name} didn't call receive()" for peer in replica.ranks if not _ready(peer)]
-        return (
-            f"{replica} didn't come within {self._board.timeout:g} s: {some(causes)}; "
-            "restart what has died, and call receive() on every rank"
-        )
+    def _absence(self, replica: Replica) -> Fault:
+        causes = {peer.name: peer.gone for peer in replica.departed}
+        causes |= {peer.name: "didn't call receive()" for peer in replica.ranks if not peer.ready}
+        text = some([f"{name} {cause}" for name, cause in causes.items()])
+        remedy = f"{text}; restart what has died and call receive() on every rank"
+        return self._waits.expired(f"{replica} didn't come within", remedy, causes)
 
-    def _shortfall(self) -> str:
+    def _shortfall(self) -> Fault:
         came = [
-            f"{replica} has {sum(1 for p in replica.ranks if _ready(p))}"
-            + (f" of {replica.size}" if replica.size else "")
+            f"{replica} has {sum(1 for p in replica.ranks if p.ready)}"
+            + f" of {replica.size}" * bool(replica.size)
             for replica in self._replicas.values()
         ]
-        return (
-            f"waited {self._board.timeout:g} s at {self._address} for {self._receivers} receivers in whole "
-            f"replicas, and {some(came) or 'none came'}; call receive() on every engine rank with this "
-            "address, and check receivers= and replica_size="
+        return self._waits.expired(
+            f"waited at {self._address} for {self._receivers} receivers in whole replicas, and "
+            f"{some(came) or 'none came'} after",
+            "call receive() on every engine rank with this address, check receivers= and replica_size=",
         )

@@ -1,83 +1,116 @@
-"""Every message that ranks exchange. They are typed data: decoding one runs no code of the sender's.
+"""What ranks say to each other. Messages are typed data: decoding one runs no code of the sender's.
 
-Trainer rank 0 leads. Each other rank has a control link to it, and answers what it asks:
+Trainer rank 0 is the coordinator. Each other rank says Ready when it enters `send` or `receive`, and then
+answers the coordinator's requests:
 
-    rank -> leader   Ready          it has entered send() or receive()
-    Begin            Checked        are the tensors still the ones planned for?
-    Describe         Offer          trainer ranks: what do you hold?              |
-    Offers           Needs          engine ranks: learn your layout, and plan     | only when something
-    Surveyed         Planned        for FP8: which blocks to measure              | has changed
-    Pool             Bundles        with feeds: which bytes do readers share?     |
-    Schedule         Planned        share, map and compile                        |
-    Keys             Keys           with feeds, until their groups have formed    |
-    Measure          Maxima         trainer ranks: gather adapters, and measure FP8 blocks
-    Maxima           Planned        trainer ranks: turn the maxima into scales
-    Go               Sent, Written  the first write comes after this
-    Commit           Committed      engine ranks
-    Finish                          trainer ranks
+              Request    Answer
+    prepare   Check      Checked         are the tensors still the ones planned for?
+              Describe   ShardMetadata   trainer ranks: what do you hold?             |
+              Plan       ReadPlan        engine ranks: learn your layout, and plan    |
+              Survey     Done            trainer ranks: which blocks to measure       | only when
+              Listen     Done            trainer ranks: hear your readers' Pulls      | something
+              Arrange    Demands         trainer ranks: which rings do you need?      | has changed
+              Schedule   Done            share, map and compile                       |
+              Keys       Keys            until the process groups have formed         |
+              Measure    Maxima          trainer ranks: gather adapters, and measure blocks
+              Maxima     Done            trainer ranks: turn the maxima into scales
+    transfer  Transfer   Sent, Written   the first write. An engine rank then applies what has arrived.
+    commit    Commit     Committed       engine ranks
+              Finish                     trainer ranks
 
-An engine rank also has a data link to each trainer rank that it reads: Pull and Attach once for each plan;
-then at each step Lend, Filled and Drained for each slot of a ring, and Sums. It has a tap link to each
-gateway that receives for it: Taps once, then Filled and Drained. Anyone may say Failed, Pulse or Bye at any
-time.
+Anyone may say Failed, Heartbeat or Bye at any time. When a process group can't go on, the coordinator says
+Cut. Ranks that are still at work answer Stranded, and it plans again for the replicas that are left.
 
-When a feed can't go on, the leader says Cut. Ranks that are still at work answer Stranded, and the leader
-plans again for the replicas that are left.
+An engine rank also has a data connection to each trainer rank that it reads, for each transport. That starts
+with Pull, and carries Sums at each step. A transport declares any further messages in its own file.
 """
 
-from typing import Annotated, Literal
+import zlib
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Union
 
 import msgspec
 
+from changeover.errors import Fault
 from changeover.layout.boxes import Box
 from changeover.layout.records import Layout, Record
-from changeover.plan.bundles import Taker
+from changeover.plan.catalogue import Holder
 from changeover.plan.copies import Copy
-from changeover.plan.feeds import Bundle, Feed, Medium, Scope
+from changeover.plan.feeds import Placement, Scope
 from changeover.plan.routes import Lane
-from changeover.plan.scales import Survey
+from changeover.plan.scales import Blocks
+from changeover.plan.stream import Medium, Stream
 
-PROTOCOL = 3
+PROTOCOL = 4
 MAX_RANKS = 1 << 16
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Size = Annotated[int, msgspec.Meta(ge=0)]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+Lost = dict[int, Fault | None]
+"""The readers that a rank gave up on, and why. With None, the reader never connected."""
+encode = msgspec.msgpack.encode
+
+
+@cache
+def _decoder() -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())])  # noqa: UP007
+
+
+def decode(body: bytes) -> "Message":
+    return _decoder().decode(body)
+
+
+def digest(value: object) -> int:
+    """By which one rank checks that another has understood it."""
+    return zlib.crc32(encode(value))
 
 
 class Message(msgspec.Struct, tag=True, frozen=True):
-    pass
+    """A subclass can be sent as soon as it is declared. Its name must be unique."""
+
+    phase: ClassVar[str | None] = None
+    """The phase of a sync that this request begins."""
+
+    def __init_subclass__(cls) -> None:
+        _decoder.cache_clear()
 
 
 class Hello(Message, frozen=True):
-    """The first message on a link."""
+    """The first message on a connection."""
 
     protocol: int
-    role: Literal["trainer", "engine", "data", "tap"]
+    role: Literal["trainer", "engine", "relay", "data"]
     rank: Rank | None = None
-    """A trainer's rank; an engine's rank in its own process group; on other links, the reader's number."""
+    """A trainer's rank; an engine's rank in its own process group; for data, the reader's number."""
     size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None
     """The number of ranks in the trainer, or in the replica."""
     replica: Annotated[str, msgspec.Meta(max_length=256)] | None = None
-    plan: str = ""
     pid: Size = 0
-    party: str = ""
-    """Unique to its Sender or Receiver, whose older link a new one replaces."""
+    endpoint: str = ""
+    """Unique to its Sender or Receiver, whose older connection a new one replaces."""
     host: str = ""
+    timeout: Seconds | None = None
+    direct: bool = False
+    """Its host's relay doesn't work."""
+    topic: str = ""
+    """For data: the plan, and what the connection is for."""
+    name: str = ""
+    """For data: what the coordinator calls the reader."""
 
-    def name(self, ip: str = "") -> str:
+    def describe(self, ip: str = "") -> str:
         """What its sender is called in errors."""
         if self.role == "trainer":
             return f"trainer rank {self.rank}"
         rank = "" if self.rank is None else f" {self.rank}"
-        return f"engine rank{rank} (pid {self.pid}{ip and ' at '}{ip})" + (
-            "" if self.replica is None else f" of replica {self.replica!r}"
-        )
+        replica = "" if self.replica is None else f" of replica {self.replica!r}"
+        return f"engine rank{rank} (pid {self.pid}{ip and ' at '}{ip}){replica}"
 
 
-class Pulse(Message, frozen=True):
-    """The sender is alive."""
-
+class Heartbeat(Message, frozen=True):
     busy: bool
-    """It has worked since its last pulse, and not just waited."""
+    """Its sender has worked since the last one, and not just waited."""
+    timeout: Seconds
+    """Its sender's, which tells the other end how often to send its own."""
 
 
 class Bye(Message, frozen=True):
@@ -85,15 +118,20 @@ class Bye(Message, frozen=True):
 
 
 class Failed(Message, frozen=True):
-    reason: str
+    fault: Fault
 
 
 class Ready(Message, frozen=True):
     version: int | None = None
+    broken: bool = False
 
 
-class Begin(Message, frozen=True):
-    pass
+class Reroute(Message, frozen=True):
+    """The job is large, so connect again through your host's relay."""
+
+
+class Check(Message, frozen=True):
+    phase = "check"
 
 
 class Checked(Message, frozen=True):
@@ -101,6 +139,7 @@ class Checked(Message, frozen=True):
 
 
 class Describe(Message, frozen=True):
+    phase = "plan"
     with_samples: bool
 
 
@@ -112,7 +151,7 @@ class Segment(Record, frozen=True):
     address: int = 0
     """For a reader in the same process, which can't open the handle."""
     lent: bool = False
-    """It is an arena's chunk. Its descriptor comes with each Lend, and is given up before Written."""
+    """It is an arena's chunk. Its descriptor comes at each step, and is given up before Written."""
 
 
 class Probe(Record, frozen=True):
@@ -134,112 +173,93 @@ class Contact(Record, frozen=True):
     port: Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)] = 0
 
 
-class Offer(Message, frozen=True):
+class Neighbour(Record, frozen=True):
+    """What only the readers on a trainer rank's host need to know of it."""
+
+    process: str
+    probes: dict[str, Probe]
+    gpu: str | None
+    """The one from which it could use NCCL."""
+
+
+class ShardMetadata(Message, frozen=True):
     layout: Layout
-    devices: list[str]
-    """Each buffer's."""
-    shareable: list[bool]
-    tables: dict[str, int]
-    """By device, the buffer of its FP8 scales."""
+    holder: Holder
+    neighbour: Neighbour
+    contact: Contact
     digests: dict[str, bytes]
     """Of the tensors that an engine may leave out if it holds them. They last as long as the plan."""
-    probes: dict[str, Probe]
     samples: dict[str, int]
     """Hashes by which to tell replicas from shards that look like them."""
-    process: str
-    contact: Contact
-    gpu: str | None
-    """The one from which this rank could use NCCL."""
-    route: str | None
     staging_bytes: int | None
 
 
-class Offers(Message, frozen=True):
+class Plan(Message, frozen=True):
+    """The same for all readers on a host."""
+
+    phase = "plan"
     plan: str
-    reader: Rank
     host: Rank
-    """The number of the reader's host."""
-    offers: msgspec.Raw
-    """A list of Offer, encoded once for all readers. It comes last, so that their messages can share it."""
+    readers: dict[str, tuple[Rank, str]]
+    """By endpoint, each one's number and name."""
+    catalogue: bytes
+    contacts: list[Contact]
+    neighbours: dict[int, Neighbour]
 
 
-class Needs(Message, frozen=True):
-    lanes: list[Lane]
+class ReadPlan(Message, frozen=True):
+    sources: dict[str, list[Rank]]
+    """By transport, the trainer ranks that it has sent a Pull."""
+    fed: list[Rank]
+    """Those whose bytes come through a gateway."""
     taken: dict[str, list[Box]]
     contact: Contact
     gpu: str | None
-    measured: dict[str, list[Box]] = {}
-    """The blocks whose FP8 scales the trainer has to work out."""
+    format: str | None
+    measured: dict[str, list[Box]]
+    """The blocks whose scales the trainer has to work out."""
 
 
-class Surveyed(Message, frozen=True):
-    survey: Survey
+class Survey(Message, frozen=True):
+    blocks: Blocks
 
 
-class Pool(Message, frozen=True):
+class Listen(Message, frozen=True):
     plan: str
-    lanes: list[Lane]
-    readers: dict[int, str]
-    """What to call each in an error."""
-    pools: list[list[Taker]]
+    readers: dict[str, list[Rank]]
+    """By transport."""
+    digest: int
+    """Of this rank's layout, as the coordinator has it."""
 
 
-class Bundles(Message, frozen=True):
-    bundles: list[Bundle]
-    lost: dict[int, str]
-    """The readers that this rank gave up on, and why."""
+class Arrange(Message, frozen=True):
+    trainers: list[Placement]
+    readers: dict[int, Placement]
+    rails: bool
+
+
+class Demands(Message, frozen=True):
+    streams: list[Stream]
 
 
 class Schedule(Message, frozen=True):
-    plan: str
-    lanes: list[Lane]
-    readers: dict[int, str]
     verify: bool
-    station: Size
-    feeds: list[Feed]
-    """Those that this rank sends, receives or reads."""
+    node: Size
+    """This rank's number among all: the trainer's ranks have their own, and the readers follow."""
+    streams: list[Stream]
+    """Those that it demanded, in their order, with their slots sized."""
+    incoming: list[Stream]
+    """Those that it is the gateway of."""
+    subscribers: list[Rank]
+    """Their readers."""
     groups: dict[Medium, list[int]]
-    """The stations in each group that this rank is in."""
-    gateways: dict[int, Contact]
-    """Of the feeds that it reads."""
-    trainers: Size
-    """How many stations are trainer ranks."""
+    """The nodes in each process group that it is in."""
+    gateways: dict[int, tuple[str, Contact]]
+    """Of the streams that it reads: the name of each, and where it listens."""
 
 
-class Pull(Message, frozen=True):
-    copies: dict[int, list[Copy]]
-    """By lane number."""
-
-
-class Attach(Message, frozen=True):
-    segments: list[Segment]
-    buffers: dict[int, tuple[Size, Size]]
-    """The segment and offset of each buffer that is read directly."""
-    rings: dict[int, Size]
-    """The segment of each lane's ring."""
-    bundles: dict[int, dict[int, list[Copy]]]
-    """The copies of the lanes that travel in feeds, as they are sent: by bundle, then by lane."""
-
-
-class Taps(Message, frozen=True):
-    segments: list[Segment]
-    rings: dict[int, Size]
-    """The segment of each feed's ring."""
-    process: str
-    probes: dict[str, Probe]
-
-
-class Planned(Message, frozen=True):
-    lost: dict[int, str]
-
-
-class Measure(Message, frozen=True):
-    pass
-
-
-class Maxima(Message, frozen=True):
-    maxima: bytes
-    """A float32 for each block that the rank shares: from it, of its own part; to it, of the whole."""
+class Done(Message, frozen=True):
+    lost: Lost = {}
 
 
 class Keys(Message, frozen=True):
@@ -249,50 +269,29 @@ class Keys(Message, frozen=True):
     joined: bool = False
 
 
-class Cut(Message, frozen=True):
-    reason: str
+class Measure(Message, frozen=True):
+    phase = "measure"
 
 
-class Stranded(Message, frozen=True):
-    """This rank is well, but can't go on with this plan."""
-
-    reason: str
-    scope: Scope | None = None
-    """If the cause is a ring that it can't map: whose it still might."""
+class Maxima(Message, frozen=True):
+    maxima: bytes
+    """A float32 for each block that the rank shares: from it, of its own part; to it, of the whole."""
 
 
-class Go(Message, frozen=True):
-    readers: list[int]
-
-
-class Lend(Message, frozen=True):
-    """It carries a descriptor for each segment that is lent, in their order."""
-
-
-class Filled(Message, frozen=True):
-    stream: int
-    """The number of a lane, or on a tap link, of a feed."""
-    round: int
-
-
-class Drained(Message, frozen=True):
-    stream: int
-    round: int
-
-
-class Sums(Message, frozen=True):
-    sums: dict[int, bytes]
-    """By lane number, a uint64 for each copy."""
+class Transfer(Message, frozen=True):
+    phase = "copy"
+    absent: list[int]
+    """The plan's readers that take no part."""
 
 
 class Sent(Message, frozen=True):
-    lost: dict[int, str]
+    lost: Lost
 
 
 class Written(Message, frozen=True):
     routes: dict[str, int]
     fallback: int
-    skipped_bytes: int = 0
+    skipped_bytes: int
 
 
 class Commit(Message, frozen=True):
@@ -305,24 +304,29 @@ class Committed(Message, frozen=True):
 
 class Finish(Message, frozen=True):
     version: int
-    routes: dict[str, int]
-    fallback: int
     planned: bool
-    skipped_bytes: int = 0
+    written: Written
+    """By all receivers."""
 
 
-_decoder = msgspec.msgpack.Decoder(
-    Hello | Pulse | Bye | Failed | Ready | Begin | Checked | Describe | Offer | Offers | Needs | Schedule
-    | Pull | Attach | Planned | Go | Lend | Filled | Drained | Sums | Sent | Written | Commit | Committed
-    | Finish | Surveyed | Measure | Maxima | Pool | Bundles | Taps | Keys | Cut | Stranded
-)  # fmt: skip
-decode = _decoder.decode
-encode = msgspec.msgpack.encode
-decode_offers = msgspec.msgpack.Decoder(Annotated[list[Offer], msgspec.Meta(max_length=MAX_RANKS)]).decode
+class Cut(Message, frozen=True):
+    fault: Fault
 
 
-def encode_parts(message: Message) -> tuple[bytes, memoryview]:
-    """The encoding in two parts, of which the second is no copy."""
-    if isinstance(message, Offers):
-        return encode(msgspec.structs.replace(message, offers=msgspec.Raw())), memoryview(message.offers)
-    return encode(message), memoryview(b"")
+class Stranded(Message, frozen=True):
+    """This rank is well, but can't go on with this plan."""
+
+    fault: Fault
+    scope: Scope | None = None
+    """If the cause is a ring that it can't map: whose it still might."""
+
+
+class Pull(Message, frozen=True):
+    lanes: list[tuple[Lane, list[Copy]]]
+
+
+class Sums(Message, frozen=True):
+    sums: bytes
+    """A uint64 for each copy of the Pull."""
+    digest: int
+    """Of the Pull, as the trainer rank has it."""

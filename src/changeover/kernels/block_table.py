@@ -8,8 +8,8 @@ import torch
 import triton.language as tl
 
 from changeover.kernels.block_tiles import FIELDS, run_blocks
-from changeover.kernels.host_blocks import Mode
 from changeover.kernels.launcher import Launcher
+from changeover.kernels.torch_blocks import Mode
 from changeover.layout.records import View, itemsize
 from changeover.plan.copies import Copy
 

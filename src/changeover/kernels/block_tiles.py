@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from changeover.formats.fp8_block import BLOCK
 from changeover.kernels.tiles import weighted
+from changeover.plan.copies import PLAIN_BLOCK
 
 FIELDS = 26
 """A row of the table, in int64:
@@ -15,7 +15,7 @@ FIELDS = 26
     14 to 19   the row and column strides of the source, the target and the scales
     20 to 25   the left factor's row and sum strides; the right's column and sum strides; rank; scale's bits
 """
-_FIELDS, _BLOCK = tl.constexpr(FIELDS), tl.constexpr(BLOCK)
+_FIELDS, _BLOCK = tl.constexpr(FIELDS), tl.constexpr(PLAIN_BLOCK[0])
 _CONVERT = tl.constexpr("{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, 0f00000000, $1; cvt.u32.u16 $0, t; }")
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from changeover.errors import ChangeoverError
-from changeover.formats.fp8_block import BLOCK, FP8
+from changeover.formats.base import format_named
 from changeover.kernels.combined import Combined
 from changeover.kernels.digest import HostDigester
 from changeover.kernels.host import HostChecksummer, HostCopier
-from changeover.kernels.host_blocks import HostBlocks, Mode
+from changeover.kernels.torch_blocks import Mode, TorchBlocks
 from changeover.layout.boxes import Shape, extent
 from changeover.layout.records import WIDE, View, itemsize
 from changeover.plan.copies import MAX_ELEMENTS, Copy, Transform
@@ -83,10 +83,21 @@ def digester(device: torch.device, copies: Sequence[Copy]) -> Checksummer:
 
 def _blocks(device: torch.device, batches: Sequence[Sequence[Copy]], mode: Mode) -> Checksummer:
     if device.type == "cpu":
-        return HostBlocks(batches, mode)
+        return TorchBlocks(device, batches, mode)
     from changeover.kernels.block_table import BlockProgram
 
-    return BlockProgram(device, batches, mode)
+    if all(_fused(copy) for batch in batches for copy in batch):
+        return BlockProgram(device, batches, mode)
+    parts = []
+    for fused, kind in ((True, BlockProgram), (False, TorchBlocks)):
+        program = kind(device, [[copy for copy in batch if _fused(copy) == fused] for batch in batches], mode)
+        parts.append((program, [number for number, copy in enumerate(batches[0]) if _fused(copy) == fused]))
+    return Combined(parts, len(batches[0]))
+
+
+def _fused(copy: Copy) -> bool:
+    name = copy.transform and copy.transform.format
+    return not name or format_named(name).fused
 
 
 def check_bounds(copies: Sequence[Copy], side: str, sizes: Sequence[int]) -> None:
@@ -116,10 +127,10 @@ def _transform_fits(copy: Copy, transform: Transform, side: str, sizes: Sequence
     if scales and transform.finds_scales == (side == "target"):
         views.append((scales, transform.grid(*size)))
     return (
-        all(0 <= start < BLOCK for start in transform.start)
+        all(0 <= start < side for start, side in zip(transform.start, transform.block, strict=True))
         and all(0 < step <= MAX_ELEMENTS for step in transform.steps)
         and (delta is None or delta.rank <= MAX_RANK)
         and copy.source.dtype in WIDE
-        and (copy.target.dtype == FP8 if scales else copy.target.dtype in WIDE)
+        and copy.target.dtype in ([format_named(transform.format).dtype] if scales else WIDE)
         and all(view.dtype == "float32" and _fits(view, shape, sizes) for view, shape in views)
     )

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from changeover.errors import ChangeoverError
+from changeover.errors import TimedOutError, UnsupportedError
 from changeover.memory import cuda
 from changeover.plan.routes import HOST
 from changeover.progress import progress
@@ -20,7 +20,7 @@ def identify(device: torch.device) -> str:
         return HOST
     if device.type == "cuda":
         return cuda.uuid(device.index)
-    raise ChangeoverError(f"tensors on {device} aren't supported; put them on a CUDA GPU or on the CPU")
+    raise UnsupportedError(f"tensors on {device} aren't supported; put them on a CUDA GPU or on the CPU")
 
 
 class Mark:
@@ -33,9 +33,9 @@ class Mark:
         for fence in self._fences:
             if not fence.passed():
                 if time.monotonic() - self._start > self._timeout:
-                    raise ChangeoverError(
+                    raise TimedOutError(
                         f"{identify(fence.device)} hasn't finished its queued work in {self._timeout:g} s; "
-                        "look for a hung kernel or collective, or raise the timeout"
+                        "look for a hung kernel or collective, or raise timeout="
                     )
                 return False
         if self._fences:

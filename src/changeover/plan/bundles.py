@@ -8,25 +8,24 @@ from itertools import pairwise, product
 from changeover.layout.boxes import extent
 from changeover.layout.records import View
 from changeover.plan.copies import Copy
+from changeover.plan.routes import Lane
 from changeover.plan.stream import as_read
 
-Taker = tuple[int, int]
-"""A reader, and the number of one of its lanes."""
-_Wish = tuple[Taker, Copy]
+_Wish = tuple[Lane, Copy]
 
 
-def bundle(wanted: Mapping[Taker, list[Copy]]) -> list[dict[Taker, list[Copy]]]:
+def bundle(wanted: Mapping[Lane, list[Copy]]) -> list[dict[Lane, list[Copy]]]:
     """Divide the copies by who takes them. In a bundle, every taker's n-th copy reads the same bytes."""
     if len(wanted) == 1:
         return [dict(wanted)]
-    reads: dict[tuple[Copy, int], dict[Taker, Copy]] = defaultdict(dict)
+    reads: dict[tuple[Copy, int], dict[Lane, Copy]] = defaultdict(dict)
     repeats: Counter[_Wish] = Counter()  # a taker may put the same bytes in two places
     for cluster in _clusters(wanted):
         for taker, copy in _cut_alike(cluster):
             read = as_read(copy)
             reads[read, repeats[taker, read]][taker] = copy
             repeats[taker, read] += 1
-    bundles: dict[frozenset[Taker], dict[Taker, list[Copy]]] = defaultdict(lambda: defaultdict(list))
+    bundles: dict[frozenset[Lane], dict[Lane, list[Copy]]] = defaultdict(lambda: defaultdict(list))
     for copies in reads.values():
         found = bundles[frozenset(copies)]
         for taker, copy in copies.items():
@@ -38,7 +37,7 @@ def _end(copy: Copy) -> int:
     return copy.source.offset + extent((copy.rows, copy.columns), copy.source.strides)
 
 
-def _clusters(wanted: Mapping[Taker, list[Copy]]) -> Iterator[list[_Wish]]:
+def _clusters(wanted: Mapping[Lane, list[Copy]]) -> Iterator[list[_Wish]]:
     """Copies whose spans in the source run into each other, and that make the same cast."""
     kinds: dict[tuple[int, str, str], list[_Wish]] = defaultdict(list)
     for taker, copies in wanted.items():

@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from itertools import product
 
-from changeover.errors import ChangeoverError
-from changeover.formats.fp8_block import BLOCK
+from changeover.errors import UnsupportedError
+from changeover.formats.base import format_named
 from changeover.layout.boxes import Shape, merge_dims
 from changeover.layout.records import Delta, Record, View, dtype_named, itemsize
 
 MAX_ELEMENTS = 1 << 28
 """A copy's indices stay well within 32 bits, and one copy never holds up a sign of progress for long."""
+PLAIN_BLOCK = (128, 128)
+"""The tiles in which a transform with no format is computed."""
 
 
 class Transform(Record, frozen=True):
-    """What happens to a copy's values on the way: `delta` is added, and then they are divided by `scales`.
+    """What happens to a copy's values on the way: `delta` is added, and then they are encoded with `scales`.
 
     Such a copy's rows and columns run along the checkpoint tensor's last two dimensions.
     """
@@ -27,18 +29,24 @@ class Transform(Record, frozen=True):
     """A float32 for each block that it touches, in one of the source's buffers."""
     finds_scales: bool = False
     """Its blocks are whole, so it takes their maxima itself. It writes `scales`, in the target's buffers."""
+    format: str | None = None
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return PLAIN_BLOCK if self.format is None else format_named(self.format).block
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """How many blocks a copy of this size spans."""
-        (row, column), (down, across) = self.start, self.steps
-        return (row + (rows - 1) * down) // BLOCK + 1, (column + (columns - 1) * across) // BLOCK + 1
+        (row, column), (down, across), (height, width) = self.start, self.steps, self.block
+        return (row + (rows - 1) * down) // height + 1, (column + (columns - 1) * across) // width + 1
 
     def at(self, row: int, column: int) -> "Transform":
-        down, top = divmod(self.start[0] + row * self.steps[0], BLOCK)
-        across, left = divmod(self.start[1] + column * self.steps[1], BLOCK)
+        height, width = self.block
+        down, top = divmod(self.start[0] + row * self.steps[0], height)
+        across, left = divmod(self.start[1] + column * self.steps[1], width)
         delta = self.delta and self.delta.at((row, column), (1, 1))
         scales = self.scales and _shifted(self.scales, down, across)
-        return Transform((top, left), self.steps, delta, scales, self.finds_scales)
+        return Transform((top, left), self.steps, delta, scales, self.finds_scales, self.format)
 
 
 def _shifted(view: View, row: int, column: int) -> View:
@@ -123,9 +131,10 @@ def refuse_dequantising(copies: list[Copy]) -> None:
         source, target = copy.source.dtype, copy.target.dtype
         coarse = itemsize(source) == 1 or not dtype_named(source).is_floating_point
         if coarse and itemsize(target) > 1 and dtype_named(target).is_floating_point:
-            raise ChangeoverError(
+            raise UnsupportedError(
                 f"{copy.tensors[0]} is {source} in the checkpoint and {target} in the engine; give a "
-                "checkpoint that isn't quantised"
+                "checkpoint that isn't quantised",
+                tensors=copy.tensors,
             )
 
 

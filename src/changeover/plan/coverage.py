@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import gcd, prod
 
-from changeover.errors import ChangeoverError, some
-from changeover.formats.fp8_block import BLOCK, FORMAT, SUFFIX, elements, touched
+from changeover.errors import MismatchError, UnsupportedError, some
+from changeover.formats.base import Format, formats
 from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, show, volume, whole
 from changeover.layout.inventory import matches
 from changeover.layout.records import Piece, Region, itemsize
@@ -35,7 +35,7 @@ def prove_written(
     for region in covered:
         others[region.view.buffer].append(region)
 
-    unwritten = []
+    unwritten = {}
     for buffer in sorted(tensors.keys() | copies.keys()):
         held = tensors[buffer]
         frame = _Frame([r for _, r in held], [r for _, r in copies[buffer]] + others[buffer])
@@ -43,14 +43,16 @@ def prove_written(
         if clash := _first_overlap(written):
             target = " and ".join(name for name, _ in held[:2]) or "one buffer"
             if clash[0] == clash[1]:
-                raise ChangeoverError(
+                raise MismatchError(
                     f"different elements of {clash[0]} go to the same memory in the engine ({target}); "
-                    "check the loader's offsets, and that the engine's tensor isn't an expanded view"
+                    "check the loader's offsets, and that the engine's tensor isn't an expanded view",
+                    tensors=clash[:1],
                 )
-            raise ChangeoverError(
+            raise MismatchError(
                 f"{clash[0]} and {clash[1]} are different tensors on the trainer, but both go to the same "
                 f"memory in the engine ({target}); tie them on both sides or on neither, or list one in "
-                "Sender(ignore=...)"
+                "Sender(ignore=...)",
+                tensors=clash,
             )
         boxes = [box for box, _ in written] + [box for r in others[buffer] for box in frame.boxes(r)]
         excused = {region for name, region in held if matches(name, frozen)}
@@ -64,13 +66,19 @@ def prove_written(
             if name in missing:
                 total, absent = prod(region.size), missing[name] // itemsize(region.view.dtype)
                 part = f" ({absent} of the {total} elements of shape {list(region.size)})"
-                unwritten.append(name + (part if absent < total else ""))
+                unwritten[name] = name + (part if absent < total else "")
     if unwritten:
-        raise ChangeoverError(
-            f"nothing that the trainer sends is loaded into {some(unwritten)}; send what is missing, or "
+        raise MismatchError(
+            f"nothing that the trainer sends is loaded into {some([*unwritten.values()])}; send what is "
+            "missing, or "
             "list it in Receiver(frozen=...) if it never changes"
-            + (f', or for FP8 give Receiver(quantize="{FORMAT}")' if SUFFIX in "".join(unwritten) else "")
-            + (f" (sent, but not taken here: {some(spare, 3)})" if spare else "")
+            + "".join(
+                f', or give Receiver(quantize="{one.name}")'
+                for one in formats().values()
+                if any(name.endswith(one.suffix) for name in unwritten)
+            )
+            + (f" (sent, but not taken here: {some(spare, 3)})" if spare else ""),
+            tensors=unwritten,
         )
 
 
@@ -80,23 +88,27 @@ def prove_used(manifest: Manifest, taken: Iterable[Mapping[str, Sequence[Box]]])
     for by_rank in taken:
         for name, found in by_rank.items():
             boxes[name].update(found)
-    unused = []
+    unused = {}
     for name, spec in manifest.tensors.items():
         if name not in manifest.aliases and 0 not in spec.shape:
             total, left = prod(spec.shape), _elements_outside(spec.shape, frozenset(boxes[name]))
             if left:
                 part = f" ({left} of the {total} elements of shape {list(spec.shape)})"
-                unused.append(name + (part if left < total else ""))
+                unused[name] = name + (part if left < total else "")
     if unused:
-        raise ChangeoverError(
-            f"no engine rank takes {some(unused)}; check that both sides have the same configuration and "
+        raise MismatchError(
+            f"no engine rank takes {some([*unused.values()])}; check that both sides have the same "
+            "configuration and "
             "that every rank has a Receiver, or leave out what isn't needed: whole tensors with "
-            "Sender(ignore=...), parts by sending a mapping of views"
+            "Sender(ignore=...), parts by sending a mapping of views",
+            tensors=unused,
         )
 
 
-def prove_blocks(manifest: Manifest, quantised: Iterable[Piece], scales: Iterable[Piece]) -> None:
-    """An engine rank takes each FP8 block whole or not at all, and takes the scales of those that it does.
+def prove_blocks(
+    manifest: Manifest, format_: Format, quantised: Iterable[Piece], scales: Iterable[Piece]
+) -> None:
+    """An engine rank takes each block whole or not at all, and takes the scales of those that it does.
 
     Its kernels lay a grid of blocks over its own shard. Where that cuts the checkpoint's blocks, no scale is
     right for both parts of one of its own.
@@ -107,23 +119,26 @@ def prove_blocks(manifest: Manifest, quantised: Iterable[Piece], scales: Iterabl
             boxes[piece.tensor][side].add(piece.box)
     for name, (values, divisors) in boxes.items():
         shape = manifest.tensors[name].shape
-        if fault := _block_fault(shape, frozenset(values), frozenset(divisors)):
-            raise ChangeoverError(fault.format(name=name))
+        if fault := _block_fault(format_, shape, frozenset(values), frozenset(divisors)):
+            raise UnsupportedError(fault.format(name=name), tensors=[name])
 
 
 @lru_cache(maxsize=1024)
-def _block_fault(shape: Shape, values: frozenset[Box], scales: frozenset[Box]) -> str | None:
+def _block_fault(format_: Format, shape: Shape, values: frozenset[Box], scales: frozenset[Box]) -> str | None:
+    size = " x ".join(map(str, format_.block))
     for box in sorted(values):
-        if _without([(elements(touched(box), shape), "")], list(values)):
+        if _without([(format_.elements(format_.touched(box), shape), "")], list(values)):
             return (
                 f"this engine rank takes {{name}}{show(box)} of shape {list(shape)}, which cuts through its "
-                f"{BLOCK} x {BLOCK} FP8 blocks; choose a parallel size that splits it at multiples of "
-                f"{BLOCK}, or leave that layer unquantised"
+                f"{size} blocks; choose a parallel size that splits it between blocks, or "
+                "leave "
+                "that layer unquantised"
             )
-        if _without([(touched(box), "")], list(scales)):
+        if _without([(format_.touched(box), "")], list(scales)):
             return (
-                f"this engine rank keeps {{name}}{show(box)} in FP8, but doesn't take its scales from "
-                f"{{name}}{SUFFIX}; only a float32 scale for each {BLOCK} x {BLOCK} block can be filled"
+                f"this engine rank keeps {{name}}{show(box)} in {format_.name}, but doesn't take its scales "
+                "from "
+                f"{{name}}{format_.suffix}; only a float32 scale for each {size} block can be filled"
             )
     return None
 

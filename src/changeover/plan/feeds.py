@@ -1,25 +1,24 @@
-"""Arrange the bytes that go over torch.distributed: who receives them for whom, and in which slots.
+"""Arrange the bytes that go over torch.distributed: who receives them for whom.
 
-A *station* is any rank: the trainer's have their own numbers, and the readers follow. A *feed* is a stream
-from a trainer rank to a *gateway*, the station that receives it into a ring on its readers' host.
+A *node* is any rank: the trainer's have their own numbers, and the readers follow. A *feed* is a stream from
+a trainer rank to a *gateway*, the node that receives it into a ring on its readers' host. Each trainer rank
+arranges its own feeds, from the placement of every node.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Literal
-
-from msgspec.structs import replace
+from typing import NamedTuple
 
 from changeover.layout.records import Record
-from changeover.plan.bundles import Taker
-from changeover.plan.routes import ALIGNMENT, HOST, Demand, Lane, Stream, owners, slot_sizes
+from changeover.plan.bundles import bundle
+from changeover.plan.copies import Copy
+from changeover.plan.routes import HOST, Lane
+from changeover.plan.stream import Medium, Stream, stream_bytes
+from changeover.progress import progress
 
-Medium = Literal["gpu", "host"]
-"""NCCL between rings on GPUs, or gloo between rings in host memory."""
 MAX_PEERS = 32
 """NCCL keeps buffers for each peer, and they never sleep. Past this, feeds follow rails."""
-_LEAST_SLOT_BYTES = 256 << 10
 
 
 class Scope(IntEnum):
@@ -30,143 +29,95 @@ class Scope(IntEnum):
     PROCESS = 2
 
 
-class Seat(Record, frozen=True):
+class Placement(Record, frozen=True):
     host: str
     gpu: str | None
     """The one from which it could use NCCL."""
     scope: Scope = Scope.HOST
 
 
-class Bundle(Record, frozen=True):
-    """Bytes of one trainer rank that the same lanes all take."""
-
-    takers: list[Taker]
-    nbytes: int
-
-
-class Section(Record, frozen=True):
-    """A bundle's place in a feed."""
-
-    bundle: int
-    start: int
-    nbytes: int
-    readers: list[int]
+class Feed(NamedTuple):
+    stream: Stream
+    device: str
+    """Of its sources."""
+    bundles: list[dict[Lane, list[Copy]]]
+    """In the order in which they are sent. All lanes of one bundle read the same bytes."""
 
 
-class Feed(Stream, frozen=True):
-    number: int
-    rank: int
-    source_device: str
-    gateway: int
-    medium: Medium
-    sections: list[Section]
-
-    def readers_by_round(self) -> dict[int, set[int]]:
-        found: dict[int, set[int]] = defaultdict(set)
-        for section in self.sections:
-            for round_ in range(
-                section.start // self.slot, -(-(section.start + section.nbytes) // self.slot)
-            ):
-                found[round_].update(section.readers)
-        return found
+def owners(gpus: Sequence[str | None]) -> dict[str, int]:
+    """The first of the ranks on each GPU. Only it may use NCCL, which refuses a GPU twice in one group."""
+    return {gpu: rank for rank, gpu in reversed(list(enumerate(gpus))) if gpu is not None}
 
 
-class Network:
-    def __init__(self, trainers: Sequence[Seat], readers: Mapping[int, Seat], lanes: Iterable[Lane]) -> None:
+class Cluster:
+    def __init__(self, trainers: Sequence[Placement], readers: Mapping[int, Placement]) -> None:
         self._ranks = len(trainers)
-        self._seats = dict(enumerate(trainers)) | {self._ranks + n: seat for n, seat in readers.items()}
-        self._lanes = {(lane.reader, lane.number): lane for lane in lanes if lane.fed}
+        self._nodes = dict(enumerate(trainers)) | {self._ranks + n: one for n, one in readers.items()}
         # Trainer ranks come first: where one shares a GPU with a reader, it receives for that reader.
-        stations = list(self._seats)
-        self._owners = {
-            gpu: stations[index] for gpu, index in owners([s.gpu for s in self._seats.values()]).items()
-        }
+        nodes = list(self._nodes)
+        self.owners = {gpu: nodes[n] for gpu, n in owners([one.gpu for one in self._nodes.values()]).items()}
         self._trainers_on: dict[str, list[int]] = defaultdict(list)
-        for rank, seat in enumerate(trainers):
-            self._trainers_on[seat.host].append(rank)
+        self._owners_on: dict[str, list[int]] = defaultdict(list)
+        for rank, one in enumerate(trainers):
+            self._trainers_on[one.host].append(rank)
+        for node in sorted(self.owners.values()):
+            self._owners_on[self._nodes[node].host].append(node)
 
-    def pools(self, rank: int) -> list[list[Taker]]:
-        """A trainer rank's lanes, grouped with those that could read one ring."""
-        found: dict[object, list[Taker]] = defaultdict(list)
-        for taker, lane in self._lanes.items():
-            if lane.rank == rank:
-                host = self._seats[self._ranks + lane.reader].host
-                within = (lane.target_device == HOST, lane.target_device, taker)[self._scope(lane)]
-                found[lane.source_device, host, within].append(taker)
-        return list(found.values())
+    def feeds(
+        self, lanes: Mapping[Lane, list[Copy]], least: Mapping[str, Scope], *, rails: bool
+    ) -> list[Feed]:
+        """For one trainer rank's lanes. On `rails`, all that it sends to a host goes to one gateway there.
 
-    def feeds(self, bundles: Sequence[Sequence[Bundle]]) -> list[Feed]:
-        """From each trainer rank's bundles. Their slots aren't sized yet."""
-        feeds = self._feeds(bundles, rails=False)
-        crowded = max(map(len, peers(feeds, "gpu").values()), default=0) > MAX_PEERS
-        return self._feeds(bundles, rails=True) if crowded else feeds
+        `least` has the scope that a route imposes on a reader on the trainer rank's own host.
+        """
+        pools: dict[tuple[str, str, Scope, object], dict[Lane, list[Copy]]] = defaultdict(dict)
+        for lane, copies in lanes.items():
+            if (reader := self._nodes.get(self._ranks + lane.reader)) is not None:
+                local = reader.host == self._nodes[lane.rank].host
+                scope = max(reader.scope, least[lane.route]) if local else reader.scope
+                sharers = (lane.target_device == HOST, lane.target_device, lane)[scope]
+                pools[lane.source_device, reader.host, scope, sharers][lane] = copies
+        found: dict[tuple[int, str, int, Medium], list[dict[Lane, list[Copy]]]] = defaultdict(list)
+        for (device, host, scope, _), pool in pools.items():
+            progress()
+            for shared in bundle(pool):
+                rank = next(iter(shared)).rank
+                gateway, medium = self._gateway(list(shared), scope)
+                if rails and medium == "gpu" and scope == Scope.HOST:
+                    gateway = self._owners_on[host][rank % len(self._owners_on[host])]
+                found[rank, device, gateway, medium].append(shared)
+        feeds = []
+        for (rank, device, gateway, medium), bundles in found.items():
+            nbytes = sum(stream_bytes(next(iter(shared.values()))) for shared in bundles)
+            readers = tuple(sorted({lane.reader for shared in bundles for lane in shared}))
+            feeds.append(Feed(Stream(nbytes, medium, rank, gateway, readers), device, bundles))
+        return feeds
 
-    def _feeds(self, bundles: Sequence[Sequence[Bundle]], *, rails: bool) -> list[Feed]:
-        """On rails, all that a trainer rank sends to a host goes to one gateway there."""
-        ends: dict[str, list[int]] = defaultdict(list)
-        for station in sorted(self._owners.values()) if rails else ():
-            ends[self._seats[station].host].append(station)
-        found: dict[tuple[int, str, int, Medium], list[Section]] = defaultdict(list)
-        for rank, offered in enumerate(bundles):
-            for number, bundle in enumerate(offered):
-                if lanes := [self._lanes[taker] for taker in bundle.takers if taker in self._lanes]:
-                    gateway, medium = self._gateway(lanes)
-                    if rails and medium == "gpu" and self._scope(lanes[0]) == Scope.HOST:
-                        choices = ends[self._seats[gateway].host]
-                        gateway = choices[rank % len(choices)]
-                    sections = found[rank, lanes[0].source_device, gateway, medium]
-                    start = sections[-1].start + sections[-1].nbytes if sections else 0
-                    sections.append(Section(number, start, bundle.nbytes, sorted({x.reader for x in lanes})))
-        return [
-            Feed(number, *key, sections, nbytes=sections[-1].start + sections[-1].nbytes)
-            for number, (key, sections) in enumerate(found.items())
-        ]
-
-    def _gateway(self, lanes: list[Lane]) -> tuple[int, Medium]:
-        """Which of the takers' stations receives depends on the sender, so that they share the work."""
+    def _gateway(self, lanes: list[Lane], scope: Scope) -> tuple[int, Medium]:
+        """Which of the readers' nodes receives depends on the sender, so that they share the work."""
         lane = sorted(lanes, key=lambda lane: lane.reader)[lanes[0].rank % len(lanes)]
-        station = self._ranks + lane.reader
-        host, alone = self._seats[station].host, self._scope(lane) == Scope.PROCESS
-        owner = self._owners.get(lane.target_device, lane.rank)
-        usable = owner == station or (owner != lane.rank and not alone and self._seats[owner].host == host)
-        if usable and self._owners.get(lane.source_device) == lane.rank:
+        node = self._ranks + lane.reader
+        host, alone = self._nodes[node].host, scope == Scope.PROCESS
+        owner = self.owners.get(lane.target_device, lane.rank)
+        usable = owner == node or (owner != lane.rank and not alone and self._nodes[owner].host == host)
+        if usable and self.owners.get(lane.source_device) == lane.rank:
             return owner, "gpu"
         # A trainer rank outlives any replica, so the group needn't change when one fails.
         neighbours = [] if alone else [rank for rank in self._trainers_on[host] if rank != lane.rank]
-        return (neighbours[lane.reader % len(neighbours)] if neighbours else station), "host"
-
-    def _scope(self, lane: Lane) -> Scope:
-        seat = self._seats[self._ranks + lane.reader]
-        if lane.route == "relay":
-            return max(seat.scope, Scope.GPU)
-        # Whoever asks for the network within one host wants no memory shared.
-        return Scope.PROCESS if seat.host == self._seats[lane.rank].host else seat.scope
+        return (neighbours[lane.reader % len(neighbours)] if neighbours else node), "host"
 
 
-def peers(feeds: Iterable[Feed], medium: Medium) -> dict[int, set[int]]:
-    """The members of a medium's group, and whom each exchanges bytes with."""
-    found: dict[int, set[int]] = defaultdict(set)
-    for feed in feeds:
-        if feed.medium == medium:
-            found[feed.rank].add(feed.gateway)
-            found[feed.gateway].add(feed.rank)
-    return found
-
-
-def share_rings(
-    lanes: Sequence[Lane], feeds: Sequence[Feed], budgets: Sequence[int | None]
-) -> tuple[list[Lane], list[Feed]]:
-    """Give each ring its slot size. `budgets` are the trainer ranks'; the least also binds gateways."""
-    staged = [lane for lane in lanes if lane.staged]
-    demands = [Demand(x.nbytes, (x.rank,), x.source_device == x.target_device == HOST) for x in staged]
-    demands += [Demand(feed.nbytes, (feed.rank, feed.gateway), feed.medium == "host") for feed in feeds]
-    least = min(filter(None, budgets), default=None)
-    sizes = slot_sizes(demands, {feed.gateway: least for feed in feeds} | dict(enumerate(budgets)))
-    slots, most = dict(zip(staged, sizes, strict=False)), sizes[len(staged) :]
-    # Feeds move in step. With the same number of rounds each, no link idles while another finishes.
-    rounds = max((-(-feed.nbytes // size) for feed, size in zip(feeds, most, strict=True)), default=1)
-    even = [max(-(-feed.nbytes // (rounds * ALIGNMENT)) * ALIGNMENT, _LEAST_SLOT_BYTES) for feed in feeds]
-    return (
-        [replace(lane, slot=slots.get(lane, 0)) for lane in lanes],
-        [replace(feed, slot=min(limits)) for feed, *limits in zip(feeds, most, even, strict=True)],
-    )
+def needs_rails(
+    trainers: Sequence[Placement], readers: Mapping[int, Placement], fed: Mapping[int, Sequence[int]]
+) -> bool:
+    """Whether any GPU could otherwise have too many NCCL peers. `fed` has each reader's trainer ranks."""
+    peers: dict[int, set[int]] = defaultdict(set)
+    gpus = Cluster(trainers, readers).owners
+    for reader, ranks in fed.items():
+        if (owner := gpus.get(readers[reader].gpu or "")) is not None:
+            for rank in ranks:
+                peers[rank].add(owner)
+                peers[owner].add(rank)
+                if max(len(peers[rank]), len(peers[owner])) > MAX_PEERS:
+                    return True
+    return False

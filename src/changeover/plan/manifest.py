@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
-from changeover.errors import ChangeoverError
-from changeover.formats.fp8_block import SUFFIX, quantised
+from changeover.errors import ChangeoverError, MismatchError
+from changeover.formats.base import Format
 from changeover.layout.boxes import Box
 from changeover.layout.records import Layout, Piece, Spec
+from changeover.progress import progress
 
 MAX_DIMENSIONS = 16
 MAX_ELEMENTS = 1 << 40
@@ -28,42 +29,62 @@ class Manifest:
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> "Manifest":
-        _check_count("shards", sum(len(layout.pieces) for layout in layouts), MAX_PIECES)
+        check_count("shards", sum(len(layout.pieces) for layout in layouts), MAX_PIECES)
         tensors: dict[str, Spec] = {}
         holders: dict[str, dict[Box, list[tuple[int, Piece]]]] = defaultdict(dict)
         for rank, layout in enumerate(layouts):
-            _check_count("tensors", len(layout.tensors), MAX_TENSORS)
+            progress()
+            check_count("tensors", len(layout.tensors), MAX_TENSORS)
             for name, spec in layout.tensors.items():
-                known = tensors.setdefault(name, spec)
-                if known is spec:
-                    _check_size(name, spec)
-                elif known != spec:
+                if (known := tensors.setdefault(name, spec)) != spec:
                     first = next(r for r, other in enumerate(layouts) if name in other.tensors)
-                    raise ChangeoverError(
+                    raise MismatchError(
                         f"{name} is {known.dtype} {list(known.shape)} on trainer rank {first} and "
                         f"{spec.dtype} {list(spec.shape)} on trainer rank {rank}; a plain tensor counts as "
-                        "a whole one, so give shards as DTensors"
+                        "a whole one, so give shards as DTensors",
+                        ranks=[f"trainer rank {n}" for n in (first, rank)],
+                        tensors=[name],
                     )
-            _check_count("tensors", len(tensors), MAX_TENSORS)
+            check_count("tensors", len(tensors), MAX_TENSORS)
             for piece in layout.pieces:
                 holders[piece.tensor].setdefault(piece.box, []).append((rank, piece))
 
+        adapted = frozenset(p.tensor for layout in layouts for p in layout.pieces if p.delta is not None)
+        manifest = cls(tensors, dict(holders), {}, adapted)
+        manifest.check()
         first_names: dict[object, str] = {}
-        aliases = {}
         for name, boxes in holders.items():
-            _check_boxes(name, tensors.get(name), boxes)
+            progress()
             memory = tuple((r, p.box, p.view, p.delta) for replicas in boxes.values() for r, p in replicas)
             if (first_name := first_names.setdefault((tensors[name], memory), name)) != name:
-                aliases[name] = first_name
-        adapted = frozenset(p.tensor for layout in layouts for p in layout.pieces if p.delta is not None)
-        return cls(tensors, dict(holders), aliases, adapted)
+                manifest.aliases[name] = first_name
+        return manifest
 
-    def quantised(self, names: Collection[str]) -> "Manifest":
-        """As an engine's loader sees it when these tensors come in block FP8. Nobody holds their scales."""
-        if not names:
+    def check(self) -> None:
+        check_count("tensors", len(self.tensors), MAX_TENSORS)
+        for spec, name in {spec: name for name, spec in self.tensors.items()}.items():
+            _check_size(name, spec)
+        for name, boxes in self.holders.items():
+            progress()
+            _check_boxes(name, self.tensors.get(name), boxes)
+
+    @cached_property
+    def held(self) -> Mapping[int, dict[str, Spec]]:
+        """By rank, the tensors that it holds part of."""
+        found: dict[int, dict[str, Spec]] = defaultdict(dict)
+        for name, boxes in self.holders.items():
+            for replicas in boxes.values():
+                for rank, _ in replicas:
+                    found[rank][name] = self.tensors[name]
+        return found
+
+    def quantised(self, format_: Format | None, names: Collection[str]) -> "Manifest":
+        """As an engine's loader sees it when these tensors come in a format. Nobody holds their scales."""
+        if format_ is None or not names:
             return self
-        scales = {name + SUFFIX: first + SUFFIX for name, first in self.aliases.items() if name in names}
-        return replace(self, tensors=quantised(self.tensors, names), aliases=self.aliases | scales)
+        suffix = format_.suffix
+        scales = {name + suffix: first + suffix for name, first in self.aliases.items() if name in names}
+        return replace(self, tensors=format_.checkpoint(self.tensors, names), aliases=self.aliases | scales)
 
 
 def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:
@@ -73,13 +94,15 @@ def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:
         for name, value in hashes.items():
             other, expected = first.setdefault(name, (rank, value))
             if value != expected:
-                raise ChangeoverError(
+                raise MismatchError(
                     f"{name} holds different values on trainer ranks {other} and {rank}; a plain tensor "
-                    "counts as a whole one, so give shards as DTensors, or make the replicas equal"
+                    "counts as a whole one, so give shards as DTensors, or make the replicas equal",
+                    ranks=[f"trainer rank {n}" for n in (other, rank)],
+                    tensors=[name],
                 )
 
 
-def _check_count(things: str, count: int, most: int) -> None:
+def check_count(things: str, count: int, most: int) -> None:
     if count > most:
         raise ChangeoverError(
             f"the trainer has {count:,} {things}, and the limit is {most:,}; send fewer from each Sender"

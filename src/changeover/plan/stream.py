@@ -6,12 +6,46 @@ the target's dtypes: values are cast as they are packed.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
 
-from changeover.layout.records import View, itemsize
+import msgspec
+
+from changeover.layout.records import Record, View, itemsize
 from changeover.plan.copies import Copy
-from changeover.plan.routes import ALIGNMENT, SLOTS
 
+SLOTS = 2
+ALIGNMENT = 16
+Aligned = Annotated[int, msgspec.Meta(ge=0, le=1 << 44, multiple_of=ALIGNMENT)]
+Medium = Literal["gpu", "host"]
+"""A stream involves GPUs, and between ranks goes over NCCL; or it stays in host memory, and goes over
+gloo."""
 Rounds = dict[int, list[Copy]]
+
+
+class Stream(Record, frozen=True):
+    """Bytes of a trainer rank that pass through a ring, one slot in each round."""
+
+    nbytes: Aligned
+    medium: Medium
+    rank: int
+    gateway: int
+    """The node whose ring the readers map. If that isn't the rank itself, both have a ring."""
+    readers: tuple[int, ...] = ()
+    number: int = 0
+    slot: Aligned = 0
+    """The coordinator gives it these two."""
+
+    @property
+    def fed(self) -> bool:
+        return self.gateway != self.rank
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.nbytes // self.slot) if self.slot else 0
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.slot * min(SLOTS, self.rounds)
 
 
 def _padded(copy: Copy) -> int:
@@ -44,6 +78,15 @@ def _cut(copies: list[Copy], slot: int, ring: int, position: int) -> Iterator[tu
                 offset += part.rows * part.columns
             done = stop
         position += _padded(copy)
+
+
+def rounds_of(copies: list[Copy], slot: int, start: int) -> set[int]:
+    """Those in which `unpacking` has something to do."""
+    found: set[int] = set()
+    for copy in copies:
+        found.update(range(start // slot, (start + copy.nbytes - 1) // slot + 1))
+        start += _padded(copy)
+    return found
 
 
 def packing(copies: list[Copy], slot: int, ring: int) -> Rounds:

@@ -10,7 +10,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from changeover.errors import ChangeoverError, describe, some
-from changeover.formats.fp8_block import FP8, SUFFIX
+from changeover.formats.base import Format
+from changeover.formats.probe import kept_narrow
 from changeover.layout.boxes import Box, counts, dense_strides, volume, whole
 from changeover.layout.inventory import Buffer, Inventory, reshard
 from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_named, itemsize, storage_at
@@ -18,12 +19,11 @@ from changeover.layout.watch import Watch
 from changeover.plan.coverage import prove_blocks, prove_written
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import wanted_pieces
-from changeover.plan.transforms import is_quantised
+from changeover.plan.quantising import is_quantised
 from changeover.progress import progress
 from changeover.sync import residence
 from changeover.tracing.conversion import converted_layout
 from changeover.tracing.learn import learn
-from changeover.tracing.quantised import can_be_quantised, kept_in_fp8
 from changeover.tracing.recipe import Recipe, run_epilogue, run_fills
 from changeover.tracing.sandbox import Engine, Loader, same_bytes
 from changeover.tracing.trace import Extents
@@ -61,7 +61,7 @@ class Destination:
         load: Loader | None,
         manifest: Manifest,
         frozen: Sequence[str],
-        quantize: bool = False,
+        format_: Format | None = None,
     ) -> None:
         reshard(module)
         self._load = load
@@ -72,21 +72,25 @@ class Destination:
             placed = place_shards(module, inventory, frozen)
             self._recipe = Recipe(_closest_layout(module, placed, manifest))
             self._device = torch.device("cpu")
-            narrow = _cast_to_fp8(self._recipe, manifest.tensors) if quantize else set()
+            narrow = _narrowed(self._recipe, format_, manifest.tensors)
         else:
             engine = Engine(module, load, inventory)
-            self._device, narrow = engine.device, kept_in_fp8(engine, manifest.tensors) if quantize else set()
+            self._device, narrow = (
+                engine.device,
+                kept_narrow(engine, format_, manifest.tensors) if format_ else set(),
+            )
             while True:
-                offered = manifest.quantised(narrow)
+                offered = manifest.quantised(format_, narrow)
                 self._recipe = learn(engine, offered.tensors, offered.aliases)
-                if not (missed := quantize and _cast_to_fp8(self._recipe, offered.tensors)):
+                if not (missed := _narrowed(self._recipe, format_, offered.tensors)):
                     break
                 narrow |= missed
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # the check's scratch memory
-        recipe, offered = self._recipe, manifest.quantised(narrow)
-        self._scaled = {name + SUFFIX: manifest.aliases.get(name, name) for name in narrow}
-        self._scaled |= {name + SUFFIX: name for name in self._scaled.values()}
+        recipe, offered = self._recipe, manifest.quantised(format_, narrow)
+        suffix = format_.suffix if format_ else ""
+        self._scaled = {name + suffix: manifest.aliases.get(name, name) for name in narrow}
+        self._scaled |= {name + suffix: name for name in self._scaled.values()}
         self.pieces = wanted_pieces(offered, recipe.layout)
         saved = [(entry.name, entry.local) for entry in inventory.entries if entry.saved]
         taken = {piece.tensor for piece in self.pieces}.union(recipe.fallback, manifest.aliases)
@@ -116,10 +120,12 @@ class Destination:
         self.scales = [
             Piece(self._scaled[p.tensor], p.box, p.view) for p in self.pieces if p.tensor in self._scaled
         ]
-        """Where FP8 scales go, each under the name of the tensor that it scales."""
-        if quantize:
+        """Where scales go, each under the name of the tensor that it scales."""
+        if format_:
             self.pieces = [piece for piece in self.pieces if piece.tensor not in self._scaled]
-            prove_blocks(manifest, (p for p in self.pieces if is_quantised(manifest, p)), self.scales)
+            prove_blocks(
+                manifest, format_, (p for p in self.pieces if is_quantised(manifest, format_, p)), self.scales
+            )
         self.addresses = inventory.addresses
 
     @property
@@ -215,10 +221,12 @@ class Destination:
         )
 
 
-def _cast_to_fp8(recipe: Recipe, tensors: Mapping[str, Spec]) -> set[str]:
-    """The matrices that a plain copy would round to FP8, with no scale."""
-    names = {piece.tensor for piece in recipe.layout.pieces if piece.view.dtype == FP8}
-    return {name for name in names & tensors.keys() if can_be_quantised(tensors[name])}
+def _narrowed(recipe: Recipe, format_: Format | None, tensors: Mapping[str, Spec]) -> set[str]:
+    """The matrices that a plain copy would round to the format's dtype, with no scale."""
+    if format_ is None:
+        return set()
+    names = {piece.tensor for piece in recipe.layout.pieces if piece.view.dtype == format_.dtype}
+    return {name for name in names & tensors.keys() if format_.applies_to(tensors[name])}
 
 
 def _closest_layout(module: nn.Module, inventory: Inventory, manifest: Manifest) -> Layout:

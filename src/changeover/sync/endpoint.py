@@ -1,22 +1,49 @@
-"""What Sender and Receiver have in common: one call at a time, and closing."""
+"""What Sender and Receiver have in common: one call at a time, its status and report, and closing."""
 
+import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Protocol, Self
 
 import torch.distributed as dist
 
-from changeover.control.switchboard import PeerError, Switchboard, reason_for
-from changeover.errors import ChangeoverError
+from changeover.control.address import Address
+from changeover.control.messages import Message, Written
+from changeover.control.status import Status
+from changeover.control.waits import PeerError, Waits, fault_of
+from changeover.errors import ChangeoverError, Fault
 from changeover.progress import reported_to
+from changeover.sync.report import Report
+from changeover.sync.timeline import Timeline
+
+_log = logging.getLogger("changeover")
 
 
-def process_group() -> tuple[int, int] | None:
-    """This process's rank, and the number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+class Rank(Protocol):
+    """This rank's own part in a sync."""
+
+    def answer(self, request: Message) -> Message: ...
+
+    def abandon(self, fault: Fault) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def process_group(group: Any = None) -> tuple[int, int] | None:
+    """This process's rank in a group, by default the whole job's, and the number of ranks there."""
+    if group is None:
+        return (
+            (dist.get_rank(), dist.get_world_size())
+            if dist.is_available() and dist.is_initialized()
+            else None
+        )
+    if not isinstance(group, dist.ProcessGroup):
+        raise ChangeoverError(f"group is {group!r:.80}; give a torch.distributed group that this rank is in")
+    return group.rank(), group.size()
 
 
 def _release(pid: int, steps: tuple[Callable[[], None], ...]) -> None:
@@ -25,17 +52,22 @@ def _release(pid: int, steps: tuple[Callable[[], None], ...]) -> None:
             step()
 
 
-class Party:
-    def __init__(self, name: str, board: Switchboard, *release: Callable[[], None]) -> None:
-        """`release` runs once: at close, at collection or at exit."""
-        self._name, self._board = name, board
-        self._busy = threading.Lock()
-        self._finalizer = weakref.finalize(self, _release, os.getpid(), release)
+class Endpoint:
+    def __init__(self, address: Address, waits: Waits, own: Rank) -> None:
+        self._loop, self._waits, self._own = address.loop, waits, own
+        self._busy, self._timeline = threading.Lock(), Timeline()
+        self._finalizer = weakref.finalize(self, _release, os.getpid(), (address.close, own.close))
+
+    def status(self) -> Status:
+        """The phase that this rank is in, how far it has got, and whom it is waiting for. For any thread."""
+        return self._waits.status()
 
     def close(self) -> None:
-        """Let go of every link, mapping and buffer. Closing twice is harmless."""
-        if not self._busy.acquire(timeout=self._board.timeout):
-            raise ChangeoverError(f"{self._name} is in the middle of a sync; close it once that has ended")
+        """Let go of every connection, mapping and buffer. Closing twice is harmless."""
+        if not self._busy.acquire(timeout=self._waits.timeout):
+            raise ChangeoverError(
+                f"{self._waits.name} is in the middle of a sync; close it once that has ended"
+            )
         try:
             self._finalizer()
         finally:
@@ -47,9 +79,18 @@ class Party:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _serves(self, fault: Fault) -> bool | None:
+        return fault.engine_serves
+
+    def _answer(self, request: Message) -> Message:
+        if request.phase is not None:
+            self._timeline.follow(request.phase)
+            self._waits.begin(request.phase)
+        return self._own.answer(request)
+
     @contextmanager
-    def _call(self, abandon: Callable[[str], None]) -> Iterator[None]:
-        kind = type(self).__name__
+    def _call(self) -> Iterator[None]:
+        kind, waits = type(self).__name__, self._waits
         if not self._busy.acquire(blocking=False):
             raise ChangeoverError(
                 f"this {kind} is already in a sync on another thread; call it from one at a time"
@@ -57,18 +98,47 @@ class Party:
         try:
             if not self._finalizer.alive:
                 raise ChangeoverError(f"this {kind} is closed; make a new one")
-            self._board.start()
-            try:
-                with reported_to(self._board.tick):
-                    yield
-            except BaseException as error:
-                reason = reason_for(error, self._name)
+            self._start, self._timeline = time.perf_counter(), Timeline()
+            self._timeline.begin("meet")
+            waits.begin("meet")
+            with reported_to(waits.progress):
                 try:
-                    abandon(reason)
-                finally:
-                    self._board.flush()
-                if not isinstance(error, Exception):
-                    raise
-                raise ChangeoverError(reason) from (None if isinstance(error, PeerError) else error)
+                    yield
+                except BaseException as error:
+                    fault = fault_of(error, waits.name)
+                    _log.info(
+                        "%s: the sync failed in phase %s: %s", waits.name, waits.status().phase, fault.message
+                    )
+                    try:
+                        self._own.abandon(fault)
+                    finally:
+                        self._loop.flush()
+                    if not isinstance(error, Exception):
+                        raise
+                    failure = fault.error()
+                    failure.engine_serves = self._serves(fault)
+                    raise failure from (error.__cause__ if isinstance(error, PeerError) else error)
         finally:
+            waits.begin("idle")
             self._busy.release()
+
+    def _report(self, version: int, planned: bool, written: Written) -> Report:
+        self._timeline.end()
+        seconds, nbytes = time.perf_counter() - self._start, sum(written.routes.values())
+        _log.info(
+            "%s: committed version %d, %s bytes by route, in %.3f s",
+            self._waits.name,
+            version,
+            written.routes,
+            seconds,
+        )
+        return Report(
+            version=version,
+            seconds=seconds,
+            bytes=nbytes,
+            routes=dict(written.routes),
+            fallback=written.fallback,
+            planned=planned,
+            skipped_bytes=written.skipped_bytes,
+            phases=self._timeline.phases,
+        )

@@ -1,36 +1,26 @@
 """The engine's end."""
 
 import os
-import time
+import socket
 from collections.abc import Iterable
-from typing import Literal
 
 from torch import nn
 
 from changeover.arguments import patterns, seconds, whole_number
 from changeover.control.address import address_of
-from changeover.control.messages import (
-    MAX_RANKS,
-    PROTOCOL,
-    Commit,
-    Committed,
-    Hello,
-    Message,
-    Offers,
-    Ready,
-)
-from changeover.control.participant import Follower
-from changeover.errors import ChangeoverError
-from changeover.formats.fp8_block import FORMAT
+from changeover.control.messages import MAX_RANKS, PROTOCOL, Commit, Committed, Hello, Ready
+from changeover.control.participant import Participant
+from changeover.control.waits import Waits
+from changeover.errors import ChangeoverError, Fault
+from changeover.formats.base import format_named
 from changeover.layout.inventory import unwrap
-from changeover.sync.endpoint import Party, process_group
+from changeover.sync.endpoint import Endpoint, process_group
 from changeover.sync.engine_rank import EngineRank
 from changeover.sync.report import Report
-from changeover.sync.timeline import Timeline
 from changeover.tracing.sandbox import Loader
 
 
-class Receiver(Party):
+class Receiver(Endpoint):
     """Made on every engine rank. It doesn't wait for the trainer; `receive` does.
 
     Args:
@@ -57,10 +47,9 @@ class Receiver(Party):
         replica_size: int | None = None,
         *,
         token: str | None = None,
-        quantize: Literal["fp8-block"] | None = None,
+        quantize: str | None = None,
     ) -> None:
-        if quantize not in (None, FORMAT):
-            raise ChangeoverError(f'quantize is {quantize!r:.80}; give "{FORMAT}" or None')
+        format_ = None if quantize is None else format_named(quantize)
         if not isinstance(module, nn.Module):
             raise ChangeoverError(
                 f"can't receive into a {type(module).__name__}; give the engine's nn.Module"
@@ -76,12 +65,15 @@ class Receiver(Party):
             replica_size = whole_number("replica_size", replica_size, 1, MAX_RANKS)
         place = address_of(address, seconds("timeout", timeout), token)
         rank = group[0] if (group := process_group()) else None
-        hello = Hello(PROTOCOL, "engine", rank, replica_size, None if replica is None else str(replica))
-
-        self._own = EngineRank(module, load, patterns("frozen", frozen), quantize is not None, place)
-        self._follower = Follower(place, hello, self._own.forget_plan)
+        hello = Hello(
+            PROTOCOL, "engine", rank, replica_size, None if replica is None else str(replica), os.getpid()
+        )
+        name = hello.describe(socket.gethostname() if place.contact.host else "")
+        waits = Waits(place.loop, name, "Receiver(timeout=...)")
+        self._rank = EngineRank(module, load, patterns("frozen", frozen), format_, place, waits)
+        self._participant = Participant(place, waits, hello, self._rank.forget_plan)
         self._version: int | None = None
-        super().__init__(self._follower.name, place.board, place.close, self._own.close)
+        super().__init__(place, waits, self._rank)
 
     @property
     def version(self) -> int | None:
@@ -92,34 +84,17 @@ class Receiver(Party):
     def broken(self) -> bool:
         """True from a sync's first write until it commits, and from when an arena drops the weights until
         the next commit. Serve nothing while it is."""
-        return self._own.broken or self._own.dropped()
+        return self._rank.broken or self._rank.dropped()
 
     def receive(self) -> Report:
         """Wait for the trainer's next `send`, and return once this rank's whole replica has the weights."""
-        start, timeline = time.perf_counter(), Timeline()
-        timeline.begin("meet")
-        planned = False
-
-        def answer(request: Message) -> Message:
-            nonlocal planned
-            planned |= isinstance(request, Offers)
-            timeline.follow(request)
-            return self._own.answer(request)
-
-        with self._call(self._own.abandon):
-            commit = self._follower.follow(Ready(), answer, Commit)
+        with self._call():
+            self._rank.planned = False
+            commit = self._participant.follow(Ready(broken=self._rank.broken), self._answer, Commit)
             self._version = commit.version
-            self._own.commit()
-            self._follower.tell(Committed())
-        timeline.end()
-        written = self._own.written
-        return Report(
-            version=commit.version,
-            seconds=time.perf_counter() - start,
-            bytes=sum(written.routes.values()),
-            routes=dict(written.routes),
-            fallback=written.fallback,
-            planned=planned,
-            skipped_bytes=written.skipped_bytes,
-            phases=timeline.phases,
-        )
+            self._rank.commit()
+            self._participant.tell(Committed())
+            return self._report(commit.version, self._rank.planned, self._rank.written)
+
+    def _serves(self, fault: Fault) -> bool:
+        return not self._rank.broken

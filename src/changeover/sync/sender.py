@@ -1,25 +1,25 @@
 """The trainer's end."""
 
 import os
-import time
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from changeover.arguments import patterns, seconds, whole_number
 from changeover.control.address import address_of
-from changeover.control.coordinator import Leader
-from changeover.control.membership import Roster
+from changeover.control.coordinator import Coordinator
+from changeover.control.membership import Membership
 from changeover.control.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Ready
-from changeover.control.participant import Follower
+from changeover.control.participant import Participant
+from changeover.control.waits import Waits
 from changeover.errors import ChangeoverError
 from changeover.sources.base import Model, open_source
-from changeover.sync.endpoint import Party, process_group
+from changeover.sync.endpoint import Endpoint, process_group
 from changeover.sync.report import Report
-from changeover.sync.timeline import Timeline
 from changeover.sync.trainer_rank import Settings, TrainerRank
+from changeover.transports.base import routes
 
 
-class Sender(Party):
+class Sender(Endpoint):
     """Made on every trainer rank. It doesn't wait for the engine; the first `send` does.
 
     Args:
@@ -37,6 +37,7 @@ class Sender(Party):
         hf_config: which Hugging Face model a Megatron model is, if Megatron-Bridge didn't build it: a folder,
             a hub name, a config or an AutoBridge.
         token: the secret that a TCP address needs. The default is in CHANGEOVER_TOKEN.
+        group: the process group of the ranks that hold the model. The default is the whole job.
     """
 
     def __init__(
@@ -48,30 +49,29 @@ class Sender(Party):
         verify: bool = True,
         ignore: str | Iterable[str] = (),
         *,
-        route: Literal["direct", "staged", "network"] | None = None,
+        route: str | None = None,
         staging_bytes: int | None = None,
         hf_config: Any = None,
         token: str | None = None,
+        group: Any = None,
     ) -> None:
-        if route not in (None, "direct", "staged", "network"):
-            raise ChangeoverError(
-                f'route is {route!r}; give "direct", "staged" or "network", or leave it out'
-            )
+        if route not in (None, *(choices := [name for name, one in routes().items() if one.selectable])):
+            raise ChangeoverError(f"route is {route!r}; give one of {choices}, or leave it out")
         if staging_bytes is not None:
             staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
         receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
-        rank, ranks = process_group() or (0, 1)
-        from_files = isinstance(model, str | os.PathLike)
-        settings = Settings(rank, ranks, patterns("ignore", ignore), route, staging_bytes, from_files)
-        holder, place = open_source(model, hf_config, settings.ignore), address_of(address, timeout, token)
+        rank, ranks = process_group(group) or (0, 1)
+        source = open_source(model, hf_config, patterns("ignore", ignore))
+        place = address_of(address, timeout, token)
         place.listen(rank)
-        self._own, board = TrainerRank(holder, settings, place), place.board
-        self._role: Leader | Follower
+        waits = Waits(place.loop, f"trainer rank {rank}", "Sender(timeout=...)")
+        self._rank = TrainerRank(source, Settings(rank, route, staging_bytes), place, waits)
+        self._role: Coordinator | Participant
         if rank == 0:
-            self._role = Leader(self._own, board, Roster(board, ranks, receivers, str(place)), bool(verify))
+            self._role = Coordinator(waits, Membership(waits, ranks, receivers, str(place)), bool(verify))
         else:
-            self._role = Follower(place, Hello(PROTOCOL, "trainer", rank, ranks), lambda: None)
-        super().__init__(f"trainer rank {rank}", board, place.close, self._own.close)
+            self._role = Participant(place, waits, Hello(PROTOCOL, "trainer", rank, ranks), lambda: None)
+        super().__init__(place, waits, self._rank)
 
     def send(self, version: int | None = None) -> Report:
         """Sync, and return when every receiver has committed. Collective over the process group, if any.
@@ -82,30 +82,18 @@ class Sender(Party):
 
     def _expect(self, receivers: int) -> None:
         """Have the next send wait for this many, as the first does, and for no earlier replica."""
-        if isinstance(self._role, Leader):
-            self._role.roster.expect(receivers)
+        if isinstance(self._role, Coordinator):
+            self._role.membership.expect(receivers)
 
     def _send(self, version: int | None, *, settled: bool) -> Report:
         """`settled`: the caller has waited for the GPU, and nothing that it has queued since writes to the
         weights. So the sync needn't wait for an offload."""
-        start, timeline = time.perf_counter(), Timeline()
-        timeline.begin("meet")
         if version is not None:
             version = whole_number("version", version, 0, (1 << 62) - 1)
-        with self._call(self._own.abandon):
-            self._own.start(timeline, settled)
-            if isinstance(self._role, Leader):
-                finish = self._role.send(version)
+        with self._call():
+            self._rank.settled = settled
+            if isinstance(self._role, Coordinator):
+                finish = self._role.sync(version, self._answer)
             else:
-                finish = self._role.follow(Ready(version), self._own.answer, Finish)
-        timeline.end()
-        return Report(
-            version=finish.version,
-            seconds=time.perf_counter() - start,
-            bytes=sum(finish.routes.values()),
-            routes=finish.routes,
-            fallback=finish.fallback,
-            planned=finish.planned,
-            skipped_bytes=finish.skipped_bytes,
-            phases=timeline.phases,
-        )
+                finish = self._role.follow(Ready(version), self._answer, Finish)
+            return self._report(finish.version, finish.planned, finish.written)

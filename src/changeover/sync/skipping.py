@@ -13,13 +13,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
-from changeover.control.switchboard import Switchboard
 from changeover.kernels.program import digester
 from changeover.layout.boxes import counts, volume
 from changeover.layout.records import Piece, itemsize
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy, copies_of
-from changeover.plan.manifest import Manifest
 
 _FREE_CHANGES = 3
 
@@ -46,11 +44,11 @@ class Digests:
         self._sums: dict[torch.device, bytes] = {}
         self._digests: dict[str, bytes] = {}
 
-    def take(self, addresses: np.ndarray, devices: Devices, board: Switchboard) -> dict[str, bytes]:
+    def take(self, addresses: np.ndarray, devices: Devices, timeout: float) -> dict[str, bytes]:
         for program in self._programs.values():
             program.bind(addresses, addresses)
             program.run(0)
-        devices.wait(board.timeout)
+        devices.wait(timeout)
         sums = {device: program.checksums().tobytes() for device, program in self._programs.items()}
         if sums != self._sums:
             self._sums = sums
@@ -122,15 +120,13 @@ class Held:
         pieces = (piece for name in self.skipped for piece in self._pieces[name])
         return sum(volume(piece.box) * itemsize(piece.view.dtype) for piece in pieces)
 
-    def look(
-        self, addresses: np.ndarray, lost: Collection[int], devices: Devices, board: Switchboard
-    ) -> bool:
+    def look(self, addresses: np.ndarray, lost: Collection[int], devices: Devices, timeout: float) -> bool:
         """At the start of a step. Whether the plan should leave out other tensors than it does.
 
         An arena has dropped the `lost` buffers since the last commit.
         """
-        devices.wait(board.timeout, all_streams=True)
-        now = self._digests.take(addresses, devices, board)
+        devices.wait(timeout, all_streams=True)
+        now = self._digests.take(addresses, devices, timeout)
         self._intact = {
             name: theirs for name, (theirs, ours) in self._copied.items() if now.get(name) == ours
         }
@@ -140,13 +136,12 @@ class Held:
         self._patience.note(self._copied.keys() - self._intact.keys(), self.skipped)
         return self._needless() != self.skipped
 
-    def choose(self, manifest: Manifest, digests: Sequence[Mapping[str, bytes]]) -> None:
-        """For a new plan, given what each trainer rank offers as steady."""
-        before, self._offered = self._offered, {}
-        for name in self._pieces:
-            ranks = sorted({rank for replicas in manifest.holders[name].values() for rank, _ in replicas})
-            if all(name in digests[rank] for rank in ranks):
-                self._offered[name] = _hashed(digests[rank][name] for rank in ranks)
+    def choose(self, digests: Mapping[str, bytes]) -> None:
+        """For a new plan, given what the trainer offers as steady."""
+        before, self._offered = (
+            self._offered,
+            {name: digests[name] for name in self._pieces if name in digests},
+        )
         if self._offered.keys() != before.keys():
             pieces = (piece for name in self._offered for piece in self._pieces[name])
             self._digests = Digests(pieces, self._devices)
@@ -157,10 +152,10 @@ class Held:
         """Before the first write. If the step has to plan again after that, it leaves nothing out."""
         self._intact = {}
 
-    def record(self, addresses: np.ndarray, devices: Devices, board: Switchboard) -> None:
+    def record(self, addresses: np.ndarray, devices: Devices, timeout: float) -> None:
         """Straight after the copies, before anything else can change what they wrote."""
         if copied := self._offered.keys() - self.skipped:
-            now = self._digests.take(addresses, devices, board)
+            now = self._digests.take(addresses, devices, timeout)
             self._copied |= {name: (self._offered[name], now[name]) for name in copied}
 
     def _needless(self) -> set[str]:

@@ -5,12 +5,10 @@ import time
 
 import torch
 
-from changeover.control.messages import Begin, Describe, Go, Measure, Message, Offers
 from changeover.memory import cuda
 from changeover.sync.report import Phase
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_PHASES = {Begin: "check", Describe: "plan", Offers: "plan", Measure: "measure", Go: "copy"}
 
 
 def resident_bytes() -> int:
@@ -33,13 +31,12 @@ class Timeline:
         self.end()
         self._name, self._start, self._began = name, time.time(), time.perf_counter()
 
-    def follow(self, request: Message) -> None:
-        """Begin the phase of a sync that this request opens, if it opens one."""
-        if name := _PHASES.get(type(request)):
-            # Neither takes memory, and each look at the driver would hold the copy up by a fifth of a ms.
-            if self._name in ("meet", "check") and name in ("check", "copy"):
-                self._stop()
-            self.begin(name)
+    def follow(self, name: str) -> None:
+        """Begin a phase of a sync."""
+        # Neither takes memory, and each look at the driver would hold the copy up by a fifth of a ms.
+        if self._name in ("meet", "check") and name in ("check", "copy"):
+            self._stop()
+        self.begin(name)
 
     def end(self) -> None:
         if self._name is not None:

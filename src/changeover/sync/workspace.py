@@ -1,4 +1,4 @@
-"""What a trainer rank works out before a step's copies: its adapters' whole factors, and its FP8 scales."""
+"""What a trainer rank works out before a step's copies: its adapters' whole factors, and its scales."""
 
 import time
 from collections import defaultdict
@@ -8,17 +8,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from changeover.control.switchboard import Switchboard
+from changeover.control.waits import PeerError, Waits
 from changeover.errors import ChangeoverError, describe
-from changeover.formats.fp8_block import FP8, elements
-from changeover.kernels.host_blocks import scales_for
+from changeover.formats.base import Format, format_named
 from changeover.kernels.program import Program, copier, measurer
 from changeover.layout.boxes import counts, intersect
 from changeover.layout.records import View
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy, copies_of
-from changeover.plan.scales import Survey, Table
-from changeover.plan.transforms import transformed
+from changeover.plan.quantising import transformed
+from changeover.plan.scales import Blocks, Table
 from changeover.sources.shards import Shards
 
 _WINDOW = 1 << 26
@@ -29,8 +28,8 @@ _LEAST = -(1 << 31)
 class Workspace:
     """It owns a Source's further buffers. The factors have theirs only during a sync."""
 
-    def __init__(self, source: Shards, devices: Devices, board: Switchboard) -> None:
-        self._source, self._devices, self._board = source, devices, board
+    def __init__(self, source: Shards, devices: Devices, waits: Waits) -> None:
+        self._source, self._devices, self._waits = source, devices, waits
         self._memory: dict[int, torch.Tensor] = {}
         self._gatherers: list[Program] = []
         for device, factors in source.factors.items():
@@ -40,29 +39,36 @@ class Workspace:
                 for copy in copies_of(shard.tensor, counts(shard.box), shard.view, home.view_of(shard.box))
             ]
             self._gatherers.append(copier(device, [copies]))
+        self._format: Format | None = None
         self._measurers: list[Program] = []
         self._tables: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Each as int32, with the places of its shared blocks."""
         self._own = self._addresses = np.zeros(0, dtype=np.int64)
 
-    def survey(self, survey: Survey | None) -> None:
+    def survey(self, survey: Blocks | None) -> None:
         """Take on a new plan's blocks. `locate` has to follow."""
         source = self._source
         self._measurers, self._tables, self._own = [], [], np.zeros(0, dtype=np.int64)
         for buffer in source.tables.values():
             self._memory.pop(buffer, None)
-        if survey is None or not survey.blocks:
+        if survey is None or not survey.boxes:
             return
-        table, shared = Table(source.layout), np.frombuffer(survey.shared, dtype=np.int64)
+        self._format = format_ = format_named(survey.format)
+        held = {piece.tensor: source.layout.tensors[piece.tensor] for piece in source.layout.pieces}
+        table, shared = Table(format_, held), np.frombuffer(survey.shared, dtype=np.int64)
         if not ((shared >= 0) & (shared < table.length)).all():
-            raise ChangeoverError("the leader asked for scales that this rank has no place for; sync again")
+            raise ChangeoverError(
+                "the coordinator asked for scales that this rank has no place for; sync again"
+            )
         copies: dict[torch.device, list[Copy]] = defaultdict(list)
         for piece in source.layout.pieces:
             device, shape = source.devices[piece.view.buffer], source.layout.tensors[piece.tensor].shape
-            for blocks in survey.blocks.get(piece.tensor, ()):
+            for blocks in survey.boxes.get(piece.tensor, ()):
                 found, scales = copies[device], table.piece(piece.tensor, source.tables[device])
-                if box := intersect(piece.box, elements(blocks, shape)):
-                    found += transformed(piece, box, View(0, FP8, 0, (0,) * len(box)), scales)
+                if box := intersect(piece.box, format_.elements(blocks, shape)):
+                    found += transformed(
+                        piece, box, View(0, format_.dtype, 0, (0,) * len(box)), format_, scales
+                    )
         for device, found in copies.items():
             memory = self._memory[source.tables[device]] = _allocate(table.length, device)
             self._tables.append((memory, torch.tensor(shared, device=device)))
@@ -95,13 +101,13 @@ class Workspace:
 
     def measure(self) -> bytes:
         """Collective, if adapters are sharded. Returns this rank's maxima of the blocks that it shares."""
-        board = self._board
+        waits = self._waits
         with torch.inference_mode():
             self._gather()
             for (table, _), program in zip(self._tables, self._measurers, strict=True):
                 table.zero_()
                 program.run(0)
-            self._devices.wait(board.timeout)
+            self._devices.wait(waits.timeout)
             maxima = [table[shared].cpu().numpy() for table, shared in self._tables]
         return np.maximum.reduce(maxima).tobytes() if maxima else b""
 
@@ -110,7 +116,8 @@ class Workspace:
         with torch.inference_mode():
             for table, shared in self._tables:
                 table[shared] = torch.tensor(np.frombuffer(maxima, dtype=np.int32), device=table.device)
-                table.copy_(scales_for(table.view(torch.float32)).view(torch.int32))
+                assert self._format is not None
+                table.copy_(self._format.scales(table.view(torch.float32)).view(torch.int32))
 
     def release(self) -> None:
         for buffer in self._source.factor_buffers.values():
@@ -131,20 +138,20 @@ class Workspace:
                 memory[start:end].view(torch.float32).mul_(scale)
 
     def _reduce(self, window: torch.Tensor, mesh: Any, dimension: int) -> None:
-        board, moved = self._board, window.to(mesh.device_type)  # an offloaded trainer keeps its GPUs' mesh
-        deadline = time.monotonic() + 1.5 * board.timeout  # the leader names a silent rank before that
+        waits, moved = self._waits, window.to(mesh.device_type)  # an offloaded trainer keeps its GPUs' mesh
+        deadline = time.monotonic() + 1.5 * waits.timeout  # the coordinator names a silent rank before that
         try:
             work = dist.all_reduce(moved, dist.ReduceOp.MAX, mesh.get_group(dimension), async_op=True)
             while not work.is_completed():
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"no progress for {board.timeout:g} s")
-                board.idle(0.0002)
+                    raise TimeoutError(f"no progress for {waits.timeout:g} s")
+                waits.idle(0.0002)
             work.wait()
-        except ChangeoverError:
+        except (ChangeoverError, PeerError):
             raise
         except Exception as error:
-            board.idle(0.1)  # if a rank has died, the links say which
-            board.idle(0)
+            waits.idle(0.1)  # if a rank has died, the links say which
+            waits.idle(0)
             raise ChangeoverError(
                 f"gathering the adapters from the other trainer ranks failed ({describe(error)}); "
                 "look for a rank that has stopped, or a collective that is still running"

@@ -2,13 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
+import numpy as np
 import torch
 
+from changeover.control.event_loop import Connection
 from changeover.control.messages import Probe, Segment
 from changeover.errors import ChangeoverError
 from changeover.memory import cuda, host, virtual
+from changeover.progress import progress
 from changeover.transports.exports import bytes_at, process_name
 
 
@@ -68,9 +72,23 @@ class Imports:
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
+        self._starts: list[int] = []
+        self.sizes: list[int] = []
+
+    def number(self, address: int, nbytes: int) -> int:
+        """Make mapped memory a buffer that copies can read."""
+        self._starts.append(address)
+        self.sizes.append(nbytes)
+        return len(self.sizes) - 1
+
+    @cached_property
+    def addresses(self) -> np.ndarray:
+        """Of those buffers, once all have their numbers."""
+        return np.array(self._starts, dtype=np.int64)
 
     def map(self, segment: Segment, fd: int | None, owner: str, device: torch.device) -> int:
         """The address at which `device` can read a segment of the process `owner`."""
+        progress()
         if fd is not None:
             storage = host.map_descriptor(fd, segment.nbytes)
             self._undo.append(lambda: storage)
@@ -108,6 +126,21 @@ def reaches(device: torch.device, gpu: str, probe: Probe, owner: str) -> bool:
         return bytes(bytes_at(address, len(probe.content), device).tolist()) == probe.content
 
 
-def close_all(descriptors: list[int]) -> None:
-    while descriptors:
-        os.close(descriptors.pop())
+@contextlib.contextmanager
+def borrowed(peer: Connection, count: int) -> Iterator[list[int]]:
+    """The descriptors that came with the last message."""
+    fds = peer.descriptors(count)
+    try:
+        yield fds
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+@contextlib.contextmanager
+def descriptors_of(peer: Connection, segments: Sequence[Segment]) -> Iterator[list[int | None]]:
+    """For each of the segments in the last message, the descriptor that came with it, if any."""
+    described = [not segment.handle and not segment.lent for segment in segments]
+    with borrowed(peer, sum(described)) as fds:
+        unclaimed = iter(fds)
+        yield [next(unclaimed) if has_one else None for has_one in described]

@@ -1,21 +1,34 @@
 """The two ends of rings that another process maps. Filled and Drained pass each slot back and forth."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from changeover.control.messages import Drained, Failed, Filled
-from changeover.control.peer import Peer
-from changeover.control.switchboard import Switchboard
-from changeover.errors import ChangeoverError
-from changeover.kernels.program import Program, copier
+from changeover.control.event_loop import Connection
+from changeover.control.messages import Failed, Lost, Message, Segment
+from changeover.control.waits import Task, Waits
+from changeover.errors import ChangeoverError, Fault
+from changeover.kernels.program import Program, check_bounds, copier
 from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
-from changeover.plan.routes import SLOTS, Stream
-from changeover.plan.stream import Rounds, packing, stream_bytes
+from changeover.plan.stream import SLOTS, Rounds, Stream, packing, stream_bytes, unpacking
 from changeover.transports.exports import Ring
+from changeover.transports.imports import Imports
+
+Sections = dict[str, list[tuple[int, list[Copy]]]]
+"""For each of a reader's devices, runs of copies and where each starts in a stream."""
+
+
+class Filled(Message, frozen=True):
+    stream: int
+    round: int
+
+
+class Drained(Message, frozen=True):
+    stream: int
+    round: int
 
 
 class Packer:
@@ -50,6 +63,7 @@ class Batches:
         self.rounds = {round_: batch for batch, round_ in enumerate(rounds)}
         self._program: Program = copier(devices.named[device], list(rounds.values()))
         self.bind = self._program.bind
+        self.nbytes = {round_: sum(copy.nbytes for copy in copies) for round_, copies in rounds.items()}
 
     def run(self, round_: int) -> None:
         if round_ in self.rounds:
@@ -59,73 +73,109 @@ class Batches:
 class Audience:
     """One step's readers of a rank's rings. One that fails holds up no other."""
 
-    def __init__(self, board: Switchboard, links: Mapping[int, Peer], readers: Collection[int]) -> None:
-        self._board = board
-        self._links = {reader: link for reader, link in links.items() if reader in readers}
+    def __init__(self, waits: Waits, peers: Mapping[int, Connection], absent: Collection[int]) -> None:
+        self.waits, self._peers, self._absent = waits, peers, absent
         self._holding: dict[int, set[tuple[int, int]]] = defaultdict(set)
         """By round: the (reader, stream) that have yet to give its slot back."""
-        self.lost: dict[int, str] = {}
+        self.lost: Lost = {}
 
-    def announce(self, reader: int, stream: int, round_: int, rounds: int) -> None:
-        if reader in self._links and reader not in self.lost:
-            self._links[reader].send(Filled(stream, round_))
-            if round_ + SLOTS < rounds:  # else nobody will want the slot
-                self._holding[round_].add((reader, stream))
+    def announce(self, reader: int, stream: Stream, round_: int) -> None:
+        if reader not in self._absent and reader not in self.lost:
+            self._peers[reader].send(Filled(stream.number, round_))
+            if round_ + SLOTS < stream.rounds:  # else nobody will want the slot
+                self._holding[round_].add((reader, stream.number))
 
     def free(self, round_: int) -> bool:
         """Whether this round's slots may be written. The round that had them has been announced."""
         holding = self._holding[round_ - SLOTS]
         while holding:
             reader, _ = holder = next(iter(holding))
-            answer = self.lost.get(reader) or self._board.poll(self._links[reader], Drained)
+            answer = self.lost.get(reader) or self.waits.poll(self._peers[reader], Drained)
             if answer is None:
                 return False
-            if isinstance(answer, str):
+            if isinstance(answer, Fault):
                 self._give_up(reader, answer)
                 holding.remove(holder)
             else:
                 self._holding[answer.round].discard((reader, answer.stream))
         return True
 
-    def _give_up(self, reader: int, reason: str) -> None:
+    def _give_up(self, reader: int, fault: Fault) -> None:
         """Its slots will be overwritten. If it wakes and reads them, it must find out: see `confirm`."""
         if reader not in self.lost:
-            self.lost[reader] = reason
-            self._links[reader].send(Failed(reason))
-            self._links[reader].hang_up()
+            self.lost[reader] = fault
+            self._peers[reader].send(Failed(fault))
+            self._peers[reader].hang_up()
 
 
-class Outlet(NamedTuple):
+class _Outlet(NamedTuple):
     """A reader's end of one ring."""
 
-    link: Peer
-    number: int
-    rounds: int
-    """Of the whole stream, of which this reader may take only some."""
+    stream: Stream
     programs: list[Batches]
+    rounds: list[int]
+    """Those of the stream's that have something for this reader."""
 
 
-class Drain:
-    """The task of unpacking each slot as soon as it is full, and giving it back as soon as that has run."""
+class Unpacker:
+    """A reader's end of some rings. `error` is raised if a ring's owner fails."""
 
-    def __init__(
-        self, board: Switchboard, devices: Devices, outlets: Iterable[Outlet], error: type[Exception]
+    def __init__(self, waits: Waits, devices: Devices, error: Callable[[Fault], Exception]) -> None:
+        self.waits, self.devices, self.error, self.imports = waits, devices, error, Imports()
+        self.outlets: dict[tuple[Connection, int], _Outlet] = {}
+
+    def add(
+        self, owner: Connection, stream: Stream, ring: tuple[Segment, int | None, str], sections: Sections
     ) -> None:
-        """`error` is raised if a ring's owner fails."""
-        self._board, self._devices, self._error = board, devices, error
-        self._outlets = {(outlet.link, outlet.number): outlet for outlet in outlets}
-        self._due = {
-            key: deque(sorted({round_ for program in outlet.programs for round_ in program.rounds}))
-            for key, outlet in self._outlets.items()
-        }
-        self._left: Counter[Peer] = Counter()
-        for (link, _), rounds in self._due.items():
-            self._left[link] += len(rounds)
-        self._in_flight: deque[tuple[Peer, Drained, Mark]] = deque()
+        """`ring` is its segment, its descriptor and its process."""
+        imports, programs = self.imports, []
+        for name, runs in sections.items():
+            buffer = imports.number(imports.map(*ring, self.devices.named[name]), ring[0].nbytes)
+            rounds: Rounds = defaultdict(list)
+            for start, copies in runs:
+                for round_, parts in unpacking(copies, stream.slot, buffer, start).items():
+                    check_bounds(parts, "source", imports.sizes)
+                    rounds[round_] += parts
+            programs.append(Batches(self.devices, name, rounds))
+        due = sorted({round_ for program in programs for round_ in program.rounds})
+        self.outlets[owner, stream.number] = _Outlet(stream, programs, due)
+
+    def bind(self, targets: np.ndarray) -> None:
+        for outlet in self.outlets.values():
+            for program in outlet.programs:
+                program.bind(self.imports.addresses, targets)
+
+    def drain(self, *, background: bool = False) -> Task:
+        return Drain(self, background)
+
+    def confirm(self) -> None:
+        """Once the copies have ended: raise if a ring's owner gave up on us, and reused slots too early."""
+        for owner in {peer for (peer, _), outlet in self.outlets.items() if outlet.stream.rounds > SLOTS}:
+            owner.read()
+            if owner.gone and (fault := self.waits.trouble(owner, awaited=False)):
+                raise self.error(fault)
+
+
+class Drain(Task):
+    """Unpack each slot as soon as it is full, and give it back as soon as that has run."""
+
+    def __init__(self, unpacker: Unpacker, background: bool) -> None:
+        self._unpacker, self._waits, self._outlets = unpacker, unpacker.waits, unpacker.outlets
+        self.background, self._unpacked = background, 0
+        self._due = {key: deque(outlet.rounds) for key, outlet in self._outlets.items()}
+        self._left: Counter[Connection] = Counter()
+        for (owner, _), rounds in self._due.items():
+            self._left[owner] += len(rounds)
+        self._in_flight: deque[tuple[Connection, Drained, Mark]] = deque()
 
     @property
     def done(self) -> bool:
         return not self._left and not self._in_flight
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        programs = [program for outlet in self._outlets.values() for program in outlet.programs]
+        return self._unpacked, sum(sum(program.nbytes.values()) for program in programs)
 
     @property
     def pause(self) -> float | None:
@@ -133,40 +183,34 @@ class Drain:
 
     def advance(self) -> bool:
         moved = self._give_back()
-        for link in list(self._left):
-            answer = self._board.poll(link, Filled)
-            if isinstance(answer, str):
-                raise self._error(answer)
+        for owner in list(self._left):
+            answer = self._waits.poll(owner, Filled)
+            if isinstance(answer, Fault):
+                raise self._unpacker.error(answer)
             if answer is not None:
-                self._unpack(link, answer)
+                self._unpack(owner, answer)
                 self._give_back()
                 moved = True
         return moved
 
-    def confirm(self) -> None:
-        """Once the copies have ended: raise if a ring's owner gave up on us, and reused slots too early."""
-        for link in {outlet.link for outlet in self._outlets.values() if outlet.rounds > SLOTS}:
-            link.read()
-            if link.gone:
-                raise self._error(self._board.trouble(link, awaited=False))
-
-    def _unpack(self, link: Peer, filled: Filled) -> None:
-        due = self._due.get((link, filled.stream))
+    def _unpack(self, owner: Connection, filled: Filled) -> None:
+        due = self._due.get((owner, filled.stream))
         if not due or due.popleft() != filled.round:
-            raise ChangeoverError(f"{link.name} filled a slot out of order; sync again")
-        outlet = self._outlets[link, filled.stream]
+            raise ChangeoverError(f"{owner.name} filled a slot out of order; sync again")
+        outlet = self._outlets[owner, filled.stream]
         for program in outlet.programs:
             program.run(filled.round)
-        self._left[link] -= 1
-        if not self._left[link]:
-            del self._left[link]
-        if filled.round + SLOTS < outlet.rounds:
-            mark = self._devices.mark(self._board.timeout)
-            self._in_flight.append((link, Drained(filled.stream, filled.round), mark))
+            self._unpacked += program.nbytes.get(filled.round, 0)
+        self._left[owner] -= 1
+        if not self._left[owner]:
+            del self._left[owner]
+        if filled.round + SLOTS < outlet.stream.rounds:
+            mark = self._unpacker.devices.mark(self._waits.timeout)
+            self._in_flight.append((owner, Drained(filled.stream, filled.round), mark))
 
     def _give_back(self) -> bool:
         before = len(self._in_flight)
         while self._in_flight and self._in_flight[0][2].passed():
-            link, drained, _ = self._in_flight.popleft()
-            link.send(drained)
+            owner, drained, _ = self._in_flight.popleft()
+            owner.send(drained)
         return len(self._in_flight) < before

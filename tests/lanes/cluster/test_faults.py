@@ -9,21 +9,21 @@ import torch
 
 from changeover.sync.engine_rank import EngineRank
 from changeover.sync.trainer_rank import TrainerRank
-from changeover.transports.station import Station
-from changeover.transports.wire import Wire
+from changeover.transports.communicator import Communicator
+from changeover.transports.exchange import Exchange
 from tests.lanes.cluster.jobs import Replica, Trainer, address_on
 from tests.support.processes import Side, barrier, fails, run
 
 TIMEOUT = 2
 SMALL = {"staging_bytes": 16384, "timeout": TIMEOUT}
-ENGINE_PHASES = ["Begin", "Offers", "Schedule", "Keys", "Go", "midway"]
-TRAINER_PHASES = ["Begin", "Describe", "Pool", "Schedule", "Keys", "Go", "midway"]
+ENGINE_PHASES = ["Check", "Plan", "Schedule", "Keys", "Transfer", "midway"]
+TRAINER_PHASES = ["Check", "Describe", "Listen", "Arrange", "Schedule", "Keys", "Transfer", "midway"]
 SIGNALS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 
 
 def at(kind, phase, fault):
     """Run `fault` once, as this process begins a phase, or after it has started some rounds."""
-    owner, name = (Station, "start") if phase == "midway" else (kind, "answer")
+    owner, name = (Exchange, "start") if phase == "midway" else (kind, "answer")
     original = getattr(owner, name)
 
     def faulty(self, argument):
@@ -159,13 +159,13 @@ def test_a_host_that_is_cut_off_fails_alone_and_rejoins(cluster, phase):
 
 def tamper(change, times):
     """Have `change` alter this process's fourth round on the wire, in so many syncs."""
-    start, calls = Wire.start, {}
+    start, calls = Communicator.start, {}
 
     def faulty(self, transfers):
         calls[self] = calls.get(self, 0) + 1
         return start(self, change(transfers) if calls[self] == 4 and len(calls) <= times else transfers)
 
-    Wire.start = faulty
+    Communicator.start = faulty
 
 
 def flip(transfers):
@@ -186,12 +186,12 @@ def test_damage_on_the_wire_names_the_rank_and_tensor_and_the_version_stays(clus
     def train(rank):
         trainer = Trainer(address, 1, staging_bytes=16384)
         trainer.send(1)
-        start = Wire.start
+        start = Communicator.start
         if rank == 1:
             tamper(change, 1)
         with fails(*words):
             trainer.send(2)
-        Wire.start = start
+        Communicator.start = start
         meet("failed")
         trainer.send(2)
 

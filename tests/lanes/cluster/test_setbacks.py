@@ -15,12 +15,12 @@ from torch.distributed.fsdp import fully_shard
 import changeover
 from changeover.control import address as addresses
 from changeover.sync import workspace
+from changeover.transports.exchange import Exchange
 from changeover.transports.rings import Drain
-from changeover.transports.station import Station
+from tests.control.test_tcp import TOKEN
 from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, poison
-from tests.transport.test_tcp import TOKEN
 
 
 def on_another_host():
@@ -91,8 +91,8 @@ def test_a_reader_that_its_gateway_gave_up_on_gets_the_weights_again(needs):
     address, meet, spec = f"tcp://:{free_port()}", barrier(3), {"x": (256, 256), "y": (2048, 1024)}
 
     def train(rank):
-        pack = Station.pack
-        Station.pack = lambda self, round_: (time.sleep(0.03), pack(self, round_))
+        pack = Exchange.pack
+        Exchange.pack = lambda self, round_: (time.sleep(0.03), pack(self, round_))
         options = {"verify": False, "token": TOKEN, "staging_bytes": 1 << 20}
         sender = changeover.Sender(checkpoint(spec, 1), address, 2, **options)
         meet("start")

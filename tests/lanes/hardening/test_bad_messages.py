@@ -8,6 +8,7 @@ import re
 import resource
 import socket
 import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from hypothesis import strategies as st
 import changeover
 from changeover.cli.layouts import parse_layout
 from changeover.cli.plan.units import quantity
-from changeover.control import peer
+from changeover.control import event_loop
 from changeover.control.address import split
 from changeover.engines.base.messages import decode_answers, decode_command
 from changeover.layout.records import Layout, Piece, Spec, View
@@ -40,19 +41,19 @@ def cap_memory():
 @contextlib.contextmanager
 def altered(change):
     """`change` may alter each message, as plain data, on its way out."""
-    encode = peer.encode_parts
+    encode = event_loop.encode
 
-    def encode_parts(message):
-        plain = msgspec.msgpack.decode(b"".join(encode(message)))
-        if plain["type"] not in ("Pulse", "Failed", "Bye"):
+    def tampered(message):
+        plain = msgspec.msgpack.decode(encode(message))
+        if plain["type"] not in ("Heartbeat", "Failed", "Bye"):
             change(plain)
-        return msgspec.msgpack.encode(plain), memoryview(b"")
+        return msgspec.msgpack.encode(plain)
 
-    peer.encode_parts = encode_parts
+    event_loop.encode = tampered
     try:
         yield
     finally:
-        peer.encode_parts = encode
+        event_loop.encode = encode
 
 
 def slots(value):
@@ -71,8 +72,8 @@ def attempt(address, route, change):
                 if (error := future.exception(60)) is not None:
                     assert isinstance(error, changeover.ChangeoverError), repr(error)
                     errors.append(str(error))
-        if receiver.version is None and not receiver.broken:
-            assert_same(model, checkpoint(SPEC, 0))
+        if not receiver.broken:
+            assert_same(model, checkpoint(SPEC, 0 if receiver.version is None else 1))
         return errors, receiver.broken
 
 
@@ -112,22 +113,37 @@ def test_any_one_field_of_any_message_may_be_nonsense(address, route):
 
 def far_offset(plain):
     if plain["type"] == "Pull":
-        plain["copies"][0][0][3][2] = 1 << 40
+        plain["lanes"][0][1][0][3][2] = 1 << 40
 
 
 def far_buffer(plain):
-    if plain["type"] == "Attach":
+    if plain["type"] == "SharedBuffers":
         plain["buffers"] = {buffer: [segment, 1 << 40] for buffer, (segment, _) in plain["buffers"].items()}
 
 
-def huge_shape(plain):
-    if plain["type"] == "Offers":
-        plain["offers"][0]["layout"][0]["a"][0] = [1 << 31, 1 << 31]
+def in_catalogue(change):
+    def repack(plain):
+        if plain["type"] == "Plan":
+            change(*(catalogue := msgspec.msgpack.decode(zlib.decompress(plain["catalogue"])))[:2])
+            plain["catalogue"] = zlib.compress(msgspec.msgpack.encode(catalogue))
+
+    repack.__name__ = change.__name__
+    return repack
 
 
-def stray_shard(plain):
-    if plain["type"] == "Offers":
-        plain["offers"][0]["layout"][1][0][1][0] = [-5, 1 << 50, 1]
+@in_catalogue
+def huge_shape(tensors, rules):
+    tensors["a"][0] = [1 << 31, 1 << 31]
+
+
+@in_catalogue
+def stray_shard(tensors, rules):
+    rules["a"][0][1][0] = [-5, 1 << 50, 1]
+
+
+@in_catalogue
+def endless_rule(tensors, rules):
+    rules["a"][0][4] = 2 * [[1 << 20, [1, 0, 0, 0, 0]]]
 
 
 @pytest.mark.parametrize(
@@ -137,11 +153,24 @@ def stray_shard(plain):
         (far_buffer, "reaches outside"),
         (huge_shape, "limits"),
         (stray_shard, "lies outside"),
+        (endless_rule, "shards, and the limit"),
     ],
 )
 def test_what_is_out_of_range_is_refused_before_any_write(address, change, words):
     errors, broken = attempt(address, "direct", change)
     assert len(errors) == 2 and all(words in error for error in errors) and not broken, errors
+
+
+@pytest.mark.parametrize("route", ["staged", "network"])
+def test_a_copy_that_the_trainer_misheard_is_not_committed(address, route):
+    """It is within bounds, and the trainer's checksum agrees with what it sends."""
+
+    def misheard(plain):
+        if plain["type"] == "Pull":
+            plain["lanes"][0][1][0][3][3] = [0, 0]
+
+    errors, broken = attempt(address, route, misheard)
+    assert len(errors) == 2 and all("checksum of a" in error for error in errors) and broken, errors
 
 
 def test_a_sync_in_which_everyone_waits_ends(address):
@@ -163,15 +192,15 @@ def frames(body):
     return struct.pack("<IQ", len(body), 0) + body
 
 
-DEEP = b"\x84\xa4type\xa6Offers\xa4plan\xa0\xa6reader\x00\xa6offers" + b"\x91" * 1_000_000 + b"\xc0"
-LONG = b"\x82\xa4type\xa2Go\xa7readers\xdd\xff\xff\xff\xff"
+DEEP = b"\x82\xa4type\xa4Plan\xa5other" + b"\x91" * 1_000_000 + b"\xc0"
+LONG = b"\x82\xa4type\xa8Transfer\xa6absent\xdd\xff\xff\xff\xff"
 
 
 def heard(data):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.setblocking(False)
-        link = peer.Peer(ours, "a peer", b"")
+        link = event_loop.EventLoop(1).add(ours, "a peer")
         for start in range(0, len(data), 4096):
             theirs.sendall(data[start : start + 4096])
             link.read()
@@ -191,7 +220,7 @@ def test_deep_or_long_messages_end_the_link(body):
 @given(st.binary(max_size=60), st.text("tcp:/[]=,.0123456789eGBbis-fsdp \x00\ufeffé", max_size=24))
 def test_parsers_give_a_result_or_our_error(data, text):
     link = heard(frames(data))
-    assert link.gone or link.inbox or link.said_bye
+    assert link.gone or link.inbox or link.said_bye or link.ready
     assert decode_answers(text) is None
     for parse in (
         lambda: decode_command(text),

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from benchmarks.endurance import holdings
-from changeover.transports.wire import Wire
+from changeover.transports.communicator import Communicator
 from tests.lanes.cluster.jobs import Replica, Trainer
 from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run
@@ -44,7 +44,7 @@ def test_a_peer_that_dies_leaves_no_ring_group_or_thread(victim, moment):
 
     def dying(rank):
         dies(1)
-        setattr(Wire, moment, die)
+        setattr(Communicator, moment, die)
         dies(2)
 
     def surviving(rank):

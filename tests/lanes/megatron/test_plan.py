@@ -37,7 +37,7 @@ def test_the_plan_agrees_with_a_real_run(tmp_path, layout):
 
     def train(rank):
         with changeover.Sender(Trainer(folder, **layout).chunks, address, 4, timeout=200) as sender:
-            return sender.send().bytes, rows(sender._own._source.layout)
+            return sender.send().bytes, rows(sender._own._shards.layout)
 
     def serve(rank):
         with changeover.Receiver(

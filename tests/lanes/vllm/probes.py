@@ -68,12 +68,12 @@ class Probes:
         """The last rank meets this fault once."""
         from vllm.device_allocator import cumem
 
-        from changeover.transports.intake import Intake
+        from changeover.transports.receive_executor import ReceiveExecutor
 
         if self.rank != self.parallel_config.world_size - 1:
             return
         if kind == "copy":
-            _once(Intake, "run", lambda run: (run(), _raise("a copy went wrong")))
+            _once(ReceiveExecutor, "transfer", lambda run: (run(), _raise("a copy went wrong")))
         elif kind == "repack":
             _once(torch.ops._C, "prepack_moe_weight", lambda pack: _raise("packing went wrong"))
         elif kind == "slow":

@@ -10,7 +10,7 @@ from changeover.cli.plan.traffic import Traffic
 from changeover.cli.plan.trainers import Rank
 from changeover.errors import ChangeoverError
 from changeover.plan.feeds import MAX_PEERS
-from changeover.plan.routes import GPU_RING_BYTES, default_budget
+from changeover.plan.schedule import GPU_RING_BYTES, default_budget
 
 _PEER_BYTES = 32 << 20
 """An estimate of NCCL's buffers: its default of 4 MiB, for four channels in each direction."""

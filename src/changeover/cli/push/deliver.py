@@ -46,7 +46,10 @@ def deliver(
             version = max(rank.version for rank in ranks) + 1
         with sender_of(path, address, count, timeout, verify, ignore) as sender:
             engine.restore()
-            with watch(lambda: sender._own.progress), engine.receiving():
+            with (
+                watch(lambda: ((status := sender.status()).done_bytes, status.total_bytes)),
+                engine.receiving(),
+            ):
                 return sender.send(version)
 
 

@@ -9,7 +9,6 @@ from torch import nn
 
 from changeover.engines.base.messages import LinkConfig
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
-from changeover.formats.fp8_block import Format
 from changeover.tracing.sandbox import Loader
 
 
@@ -32,7 +31,7 @@ class EngineAdapter(ABC):
     static: KeptState
     load_weights: Loader | None = None
     """That of `Receiver`, as is `quantize`."""
-    quantize: Format | None = None
+    quantize: str | None = None
     frozen: tuple[str, ...] = ()
     """Patterns of parameters that only the engine has, which are kept as a link's frozen ones are."""
     rank = 0

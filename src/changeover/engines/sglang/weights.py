@@ -11,7 +11,7 @@ from torch import nn
 from changeover.engines.base.derived import refuse_derived
 from changeover.engines.sglang import releases
 from changeover.errors import ChangeoverError
-from changeover.formats.fp8_block import BLOCK, FORMAT, FP8, SUFFIX, Format
+from changeover.formats.fp8_block import Fp8Block
 from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import matches, walk
 from changeover.layout.records import dtype_name
@@ -41,7 +41,7 @@ class Weights:
         ]
         self._layers = [_Layer(*layer) for layer in packed]
         fp8 = [layer for layer in packed if _is_fp8(layer[2])]
-        self.quantize: Format | None = FORMAT if fp8 else None
+        self.quantize: str | None = Fp8Block.name if fp8 else None
         self.frozen: tuple[str, ...] = releases.KV_SCALES if fp8 else ()
         if fp8:
             releases.HOOKS.require(releases.FP8)
@@ -161,7 +161,7 @@ def _is_fp8(method: Any) -> bool:
 def _misfit(layer: nn.Module, method: Any) -> str | None:
     if _is_fp8(method) and (why := _fp8_misfit(layer, method)):
         return (
-            f"{why}, and only FP8 with a float32 scale for each {BLOCK} x {BLOCK} block can be synced. Start "
+            f"{why}, and only FP8 with a float32 scale for each 128 x 128 block can be synced. Start "
             "it from such a checkpoint, with a back end that keeps the format."
         )
     experts = layer._parameters.get("w13_weight")
@@ -180,7 +180,7 @@ def _misfit(layer: nn.Module, method: Any) -> str | None:
 def _fp8_misfit(layer: nn.Module, method: Any) -> str | None:
     """Why an FP8 layer doesn't hold a checkpoint's blocks and scales as they are, if it doesn't."""
     config, parameters = method.quant_config, dict(layer.named_parameters(recurse=False))
-    if list(config.weight_block_size or ()) != [BLOCK, BLOCK]:
+    if list(config.weight_block_size or ()) != list(Fp8Block.block):
         blocks = config.weight_block_size
         return f"has blocks of {blocks}" if blocks else "has a scale for each tensor or channel"
     requantised = any(getattr(parameter, "format_ue8m0", False) for parameter in parameters.values())
@@ -189,7 +189,7 @@ def _fp8_misfit(layer: nn.Module, method: Any) -> str | None:
     if getattr(method, "use_marlin", False):
         return "is packed for Marlin"
     for name, parameter in parameters.items():
-        if name + SUFFIX in parameters and dtype_name(parameter.dtype) != FP8:
+        if name + Fp8Block.suffix in parameters and dtype_name(parameter.dtype) != Fp8Block.dtype:
             return f"keeps {name} as {dtype_name(parameter.dtype)}"
     return None
 

@@ -16,7 +16,7 @@ from changeover.engines.vllm.pool import Pool, PoolState
 from changeover.engines.vllm.releases import HOOKS
 from changeover.engines.vllm.weights import Weights
 from changeover.errors import ChangeoverError
-from changeover.formats.fp8_block import BLOCK, FORMAT
+from changeover.formats.fp8_block import Fp8Block
 from changeover.memory.devices import Devices
 
 log = logging.getLogger("changeover")
@@ -37,7 +37,7 @@ class WorkerAdapter(EngineAdapter):
             worker.get_model(), releases.draft_of(worker), config, self._device
         )
         self.module, self.frozen = weights.module, weights.frozen
-        self.quantize = FORMAT if _fp8_blocks(config) else None
+        self.quantize = Fp8Block.name if _fp8_blocks(config) else None
         self.keeps_weights = not config.model_config.enable_sleep_mode
         self._pool = Pool(None if self.keeps_weights else releases.ALLOCATOR.get()(), asleep)
         if self._pool.has_dropped_weights():
@@ -136,9 +136,9 @@ def _check_settings(config: Any) -> None:
             "Weights that vLLM offloads to the host can't be synced. Start the engine without "
             "cpu_offload_gb and offload_group_size."
         )
-    if (blocks := _fp8_blocks(config)) not in (None, [BLOCK, BLOCK]):
+    if (blocks := _fp8_blocks(config)) not in (None, list(Fp8Block.block)):
         raise ChangeoverError(
-            f"Its FP8 blocks are {blocks}, and only {BLOCK} x {BLOCK} can be synced. Start the engine "
+            f"Its FP8 blocks are {blocks}, and only 128 x 128 can be synced. Start the engine "
             "from such a checkpoint."
         )
     if config.model_config.enable_sleep_mode and releases.sleep_backend(config.model_config) != "cumem":

@@ -1,4 +1,4 @@
-"""Run copies with a transform on the host, one row of blocks at a time."""
+"""Run copies with a transform as torch operations, one row of blocks at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from changeover.formats.fp8_block import BLOCK
+from changeover.formats.base import format_named
 from changeover.kernels.checksum import weighted
 from changeover.kernels.views import tensor_at
 from changeover.layout.records import Delta, View, dtype_named
@@ -16,20 +16,12 @@ from changeover.progress import progress
 Mode = Literal["store", "sum", "measure"]
 """Write the copies; take their checksums; or raise each of their `scales` to its block's largest size."""
 
-_HOST = torch.device("cpu")
-_TILE = 4 * BLOCK
-_LARGEST = 448.0
+_ROWS, _TILE = 128, 512
 
 
-def scales_for(maxima: torch.Tensor) -> torch.Tensor:
-    # By a tensor, because a GPU would multiply by a number's reciprocal, which rounds differently.
-    scales = maxima / torch.full_like(maxima, _LARGEST)
-    return scales.masked_fill_(scales == 0, 1)
-
-
-class HostBlocks:
-    def __init__(self, batches: Sequence[Sequence[Copy]], mode: Mode) -> None:
-        self._batches, self._mode = batches, mode
+class TorchBlocks:
+    def __init__(self, device: torch.device, batches: Sequence[Sequence[Copy]], mode: Mode) -> None:
+        self._device, self._batches, self._mode = device, batches, mode
         self._sources = self._targets = np.zeros(0, dtype=np.int64)
         self._sums = np.zeros(0, dtype=np.uint64)
 
@@ -37,7 +29,7 @@ class HostBlocks:
         self._sources, self._targets = sources.copy(), targets.copy()
 
     def run(self, batch: int) -> None:
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False), _HOST:
+        with torch.inference_mode(), torch.autocast(self._device.type, enabled=False), self._device:
             sums = [self._run(copy) % (1 << 64) for copy in self._batches[batch]]
         self._sums = np.array(sums, dtype=np.uint64)
 
@@ -48,21 +40,24 @@ class HostBlocks:
         transform, total = copy.transform, 0
         assert transform is not None
         grid = transform.grid(copy.rows, copy.columns)
-        blocks = (transform.start[1] + torch.arange(copy.columns) * transform.steps[1]) // BLOCK
+        blocks = (transform.start[1] + torch.arange(copy.columns) * transform.steps[1]) // transform.block[1]
         table = self._scales(transform, grid)
         for band, row, part in _bands(copy, transform):
             progress()
             values = self._values(part)
             if table is not None:
+                format_ = format_named(transform.format)
                 if self._mode == "measure":
                     _raise_to(table[band], values, blocks)
                     continue
                 if transform.finds_scales:
-                    table[band] = _one_nan(scales_for(_raise_to(table.new_zeros(grid[1]), values, blocks)))
-                values = (values / table[band][blocks]).clamp_(-_LARGEST, _LARGEST)
+                    table[band] = _one_nan(
+                        format_.scales(_raise_to(table.new_zeros(grid[1]), values, blocks))
+                    )
+                values = format_.encode(values, table[band][blocks])
             result = _one_nan(values, dtype_named(copy.target.dtype))
             if self._mode == "store":
-                tensor_at(self._targets, part.target, (part.rows, part.columns), _HOST).copy_(result)
+                tensor_at(self._targets, part.target, (part.rows, part.columns), self._device).copy_(result)
             else:
                 total += _checksum(result, row * copy.columns)
         if table is not None and transform.finds_scales and self._mode == "sum":
@@ -75,11 +70,11 @@ class HostBlocks:
         if transform.finds_scales and self._mode == "sum":
             return torch.empty(grid, dtype=torch.float32)
         addresses = self._targets if transform.finds_scales else self._sources
-        return tensor_at(addresses, transform.scales, grid, _HOST)
+        return tensor_at(addresses, transform.scales, grid, self._device)
 
     def _values(self, part: Copy) -> torch.Tensor:
         base, transform = (
-            tensor_at(self._sources, part.source, (part.rows, part.columns), _HOST),
+            tensor_at(self._sources, part.source, (part.rows, part.columns), self._device),
             part.transform,
         )
         if transform is None or transform.delta is None:
@@ -93,20 +88,20 @@ class HostBlocks:
         """Always from matrices of one shape. The BLAS sums in an order that depends on the shape, and an
         element must come out the same however its copy is cut."""
         left, right, count = delta.left, delta.right, -(-columns // _TILE)
-        a = torch.zeros(BLOCK, delta.rank, dtype=torch.float32)
+        a = torch.zeros(max(rows, _ROWS), delta.rank, dtype=torch.float32)
         b = torch.zeros(count * _TILE, delta.rank, dtype=torch.float32)
         for padded, length, view, dim in ((a, rows, left, 0), (b, columns, right, 1)):
             factor = View(view.buffer, view.dtype, view.offset, (view.strides[dim], view.strides[2]))
-            padded[:length] = tensor_at(self._sources, factor, (length, delta.rank), _HOST)
+            padded[:length] = tensor_at(self._sources, factor, (length, delta.rank), self._device)
         return torch.cat([a @ tile.T for tile in b.split(_TILE)], dim=1)[:rows, :columns]
 
 
 def _bands(copy: Copy, transform: Transform) -> Iterator[tuple[int, int, Copy]]:
     """(row of blocks, first row, the part of the copy in it)."""
-    row, start, step = 0, transform.start[0], transform.steps[0]
+    row, start, step, height = 0, transform.start[0], transform.steps[0], transform.block[0]
     while row < copy.rows:
-        band, within = divmod(start + row * step, BLOCK)
-        rows = min(-((within - BLOCK) // step), copy.rows - row)
+        band, within = divmod(start + row * step, height)
+        rows = min(-((within - height) // step), copy.rows - row)
         yield band, row, copy.block(row, rows, 0, copy.columns)
         row += rows
 
@@ -121,12 +116,12 @@ def _raise_to(maxima: torch.Tensor, values: torch.Tensor, blocks: torch.Tensor) 
 def _one_nan(values: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Cast. The bits that the host gives a NaN depend on its place in memory, so all get the same."""
     result = values.to(dtype)
-    if values.sum().isnan():
+    if dtype.is_floating_point and values.sum().isnan():
         integers = getattr(torch, f"int{8 * dtype.itemsize}")
         return result.view(integers).masked_fill(values.isnan(), torch.iinfo(integers).max).view(dtype)
     return result
 
 
 def _checksum(values: torch.Tensor, position: int) -> int:
-    raw = values.reshape(-1).contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
+    raw = values.reshape(-1).contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8).cpu().numpy()
     return weighted(raw, position * values.element_size())

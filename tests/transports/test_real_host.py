@@ -7,7 +7,7 @@ import torch
 
 import changeover
 from changeover.memory import devices
-from changeover.sync import engine_rank as engine_rank
+from changeover.transports import imports
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison
 
@@ -19,7 +19,7 @@ TOTAL = sum(BYTES.values())
 def pretend_to_be_on(gpu):
     """Give this process's device a name of its own, from which no other name's memory can be mapped."""
     devices.identify = lambda device: gpu
-    engine_rank.reaches = lambda device, other, probe, owner: other == gpu
+    imports.reaches = lambda device, other, probe, owner: other == gpu
 
 
 def exchange(address, trainer, engine, *, held=lambda rank: SPEC, on=("cpu", "cpu"), ranks=(1, 1), **options):
@@ -197,7 +197,10 @@ def test_closing_gives_the_trainers_memory_and_the_ring_back(address, route):
         with changeover.Sender(weights, address, route=route) as sender:
             sender.send()
             start, _ = weights["w"].data_ptr(), meet("synced")
-            rings = [ring.address for ring in sender._own._supply._rings.values()]
+            rings = [
+                ring.address
+                for ring in [r for half in sender._own._executor.halves for r in getattr(half, "rings", ())]
+            ]
         meet("closed")
         weights.clear()
         torch.cuda.empty_cache()
@@ -206,8 +209,9 @@ def test_closing_gives_the_trainers_memory_and_the_ring_back(address, route):
     def serve(rank):
         with changeover.Receiver(Tensors({"w": torch.zeros(1 << 28, device="cuda")}), address) as receiver:
             receiver.receive()
-            mapped = receiver._own._intake._starts
-            assert all(map(devices.cuda.allocation_id, mapped))
+            _, staged, direct = receiver._own._executor.halves
+            mapped = [*staged.unpacker.imports.addresses.tolist(), *direct._imports.addresses.tolist()]
+            assert mapped and all(map(devices.cuda.allocation_id, mapped))
             meet("synced")
         meet("closed")
         return list(map(devices.cuda.allocation_id, mapped))

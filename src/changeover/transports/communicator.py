@@ -1,7 +1,7 @@
-"""A process group of our own, for sends and receives between stations.
+"""A process group of our own, for sends and receives between nodes.
 
 It isn't registered with torch.distributed, so it needs no default group, can join a trainer's processes to
-an engine's, and leaves the groups of both alone. Whatever may block runs on the wire's thread.
+an engine's, and leaves the groups of both alone. Whatever may block runs on its own thread.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import queue
 import resource
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from changeover.control.address import own_ip
-from changeover.control.switchboard import Severed, Switchboard
-from changeover.errors import ChangeoverError, describe
+from changeover.control.address import Address
+from changeover.control.waits import PlanCut
+from changeover.errors import ChangeoverError, Fault, PeerLostError, TimedOutError, describe
 
 _ABORT_SECONDS = 10
 _SPARE_DESCRIPTORS = 32
@@ -37,10 +37,10 @@ Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 
 class Transfer(NamedTuple):
     tensor: torch.Tensor
-    station: int
+    node: int
     sends: bool
     tag: int
-    """Unique among the transfers in flight between two stations."""
+    """Unique among the transfers in flight between two nodes."""
 
 
 class Flight:
@@ -64,38 +64,39 @@ class Flight:
                     self.job = self._submit(lambda: _wait_for([work]))
             except RuntimeError as error:
                 error.__traceback__ = None  # its frames hold the rings, in a cycle with the job
-                raise Severed(f"{self._what} failed ({describe(error):.500}){self._advice}") from error
+                raise _failed(self._what, error, self._advice) from error
         if time.monotonic() - max(since, self._since) > self._seconds:
-            raise Severed(f"{self._what} made no progress in {self._seconds:g} s{self._advice}")
+            text = f"{self._what} made no progress in {self._seconds:g} s, which is twice the timeout"
+            raise PlanCut(Fault.of(TimedOutError(text + self._advice)))
         return False
 
 
-class Wire:
+class Communicator:
     def __init__(
         self,
         name: str,
         members: list[int],
         own: int,
-        peers: Sequence[int],
+        peers: Collection[int],
         device: torch.device,
-        board: Switchboard,
+        address: Address,
     ) -> None:
         """It starts to join at once, and needs `trade` until it has."""
         _require_descriptors(_SPARE_DESCRIPTORS + 2 * len(peers))
-        self._name, self._device, self._ring = name, device, board.bell()
-        self._ranks = {station: rank for rank, station in enumerate(members)}
+        self._name, self._device, self._wake = name, device, address.loop.waker()
+        self._ranks = {node: rank for rank, node in enumerate(members)}
         self._own, self._peers = own, sorted(peers)
         # A rank that is to blame is found within the timeout. Waiting longer leaves the naming to that.
-        self._seconds = 2 * board.timeout
-        self._timeout = timedelta(seconds=min(4 * board.timeout + 600, 1e7))
-        self._ip = own_ip(board)
+        self._seconds = 2 * address.loop.timeout
+        self._timeout = timedelta(seconds=min(4 * address.loop.timeout + 600, 1e7))
+        self._ip = address.own_ip()
         self._store: Any = dist.HashStore()
         self._store.set_timeout(self._timeout)
         self._traded: set[str] = set()
         self._backend: Any = None
         self._group: Any = None
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="changeover-wire", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="changeover-communicator", daemon=True)
         self._thread.start()
         what, advice = f"forming the {self.library} group", _NCCL_ADVICE if self.polled else ""
         self.joining = Flight(self._submit, self._join, what, self._seconds, advice)
@@ -107,7 +108,7 @@ class Wire:
 
     @property
     def polled(self) -> bool:
-        """Whether a flight lands without waking the switchboard."""
+        """Whether a flight lands without waking the event loop."""
         return self._device.type == "cuda"
 
     def trade(self, theirs: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -129,7 +130,7 @@ class Wire:
         try:
             works = [self._post(transfer) for transfer in transfers]
         except RuntimeError as error:
-            raise Severed(f"{what} failed ({describe(error):.500})") from error
+            raise _failed(what, error) from error
         return Flight(self._submit, lambda: _wait_for(works, self._timeout), what, self._seconds)
 
     def close(self) -> bool:
@@ -165,7 +166,7 @@ class Wire:
                 future.set_exception(error.with_traceback(None))
             except Exception as error:
                 future.set_exception(error)
-            self._ring()
+            self._wake()
 
     def _join(self) -> Any:
         """Greet each peer, since both libraries connect at the first transfer, and block while they do."""
@@ -204,7 +205,7 @@ class Wire:
 
     def _post(self, transfer: Transfer) -> Any:
         call = self._group.send if transfer.sends else self._group.recv
-        return call([transfer.tensor], self._ranks[transfer.station], transfer.tag + _FIRST_TAG)
+        return call([transfer.tensor], self._ranks[transfer.node], transfer.tag + _FIRST_TAG)
 
     def _launch(self, transfers: Sequence[Transfer]) -> Any:
         self._group._start_coalescing(self._device)
@@ -225,6 +226,10 @@ class Wire:
                 with contextlib.suppress(RuntimeError):
                     never = self._group.recv([torch.empty(1, device="cpu")], self._ranks[peer], _NEVER_SENT)
                     never.wait(timedelta(milliseconds=1))
+
+
+def _failed(what: str, error: Exception, advice: str = "") -> PlanCut:
+    return PlanCut(Fault.of(PeerLostError(f"{what} failed ({describe(error):.500}){advice}")))
 
 
 def _require_descriptors(count: int) -> None:

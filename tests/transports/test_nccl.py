@@ -9,13 +9,13 @@ import torch
 import changeover
 from changeover.control import address as addresses
 from changeover.memory import devices
-from changeover.sync import engine_rank as engine_rank
-from changeover.transports.station import Station
-from changeover.transports.wire import Wire
+from changeover.transports import imports
+from changeover.transports.communicator import Communicator
+from changeover.transports.exchange import Exchange
+from tests.control.test_tcp import TOKEN
 from tests.support.ports import free_port
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison
-from tests.transport.test_tcp import TOKEN
 
 SPEC = {"a": (3000, 640), "b": ((1290, 330), torch.bfloat16)}
 BYTES = {"a": 3000 * 640 * 4, "b": 1290 * 330 * 2}
@@ -27,14 +27,14 @@ def sit(seat, *, blind=False):
     os.environ.update(NCCL_HOSTID=seat, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", CHANGEOVER_TOKEN=TOKEN)
     addresses.this_host = lambda: seat[0]
     devices.identify = lambda device: seat
-    engine_rank.reaches = lambda device, gpu, probe, owner: gpu == seat or not blind
-    start, received = Wire.start, []
+    imports.reaches = lambda device, gpu, probe, owner: gpu == seat or not blind
+    start, received = Communicator.start, []
 
     def noting(self, transfers):
         received.extend((self.library, len(one.tensor)) for one in transfers if not one.sends)
         return start(self, transfers)
 
-    Wire.start = noting
+    Communicator.start = noting
     return received
 
 
@@ -104,7 +104,7 @@ def test_the_trainer_and_another_replica_outlive_a_member_of_their_group(device,
 
     def serve(rank):
         sit("BC"[rank] + "0")
-        module, start = Tensors(checkpoint(SPEC, 0, device)), Station.start
+        module, start = Tensors(checkpoint(SPEC, 0, device)), Exchange.start
         receiver = changeover.Receiver(module, address, timeout=timeout, replica=rank)
         meet("start")
         for version in VERSIONS:
@@ -112,7 +112,7 @@ def test_the_trainer_and_another_replica_outlive_a_member_of_their_group(device,
             receiver.receive()
             assert_same(module, checkpoint(SPEC, version))
             if rank == 0:
-                Station.start = lambda self, round_: (
+                Exchange.start = lambda self, round_: (
                     os.kill(os.getpid(), how) if round_ == 3 else start(self, round_)
                 )
         receiver.close()
