@@ -4,7 +4,7 @@ from itertools import product
 from math import prod
 from typing import TYPE_CHECKING
 
-from changeover.errors import ChangeoverError
+from changeover.errors import UnsupportedError
 from changeover.layout.boxes import Box
 
 if TYPE_CHECKING:
@@ -52,18 +52,20 @@ def local_boxes(name: str, tensor: "DTensor") -> list[tuple[Box, tuple[int, ...]
             continue
         dim = getattr(placement, "dim", None)
         if dim is None or placement.is_partial():
-            raise ChangeoverError(
+            raise UnsupportedError(
                 f"{name} has the placement {placement}, so no rank holds its values; "
-                "redistribute it to Shard or Replicate first"
+                "redistribute it to Shard or Replicate first",
+                tensors=[name],
             )
         cuts[dim].append((mesh.size(axis), coordinate[axis], int(getattr(placement, "split_factor", 1))))
 
     shards = [shard_runs(length, along) for length, along in zip(tensor.shape, cuts, strict=True)]
     expected, actual = [sum(count for _, count in runs) for runs in shards], tensor._local_tensor.shape
     if expected != list(actual) and not (0 in expected and 0 in actual):
-        raise ChangeoverError(
+        raise UnsupportedError(
             f"{name} has a local shard of shape {list(actual)}, but its placements {tensor.placements} "
-            f"give {expected}; shard it as torch.chunk does"
+            f"give {expected}; shard it as torch.chunk does",
+            tensors=[name],
         )
     placed = [
         [((start, count, 1), sum(n for _, n in runs[:i])) for i, (start, count) in enumerate(runs)]

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError, some
 from changeover.layout.attributes import Attributes, Nest, Slot
 from changeover.layout.boxes import Box, Shape, Strides, whole
 from changeover.layout.dtensor import local_boxes
 from changeover.layout.records import Layout, Piece, Region, Spec, View, region_of
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+Holder = nn.Module | Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +74,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module under every name it has, with the wrappers' names left out of the prefix."""
     if "_fsdp_wrapped_module" in module._modules:
-        raise ChangeoverError(
+        raise UnsupportedError(
             f"{prefix[:-1] or 'the model'} is wrapped in FSDP1, whose flat parameters don't say which "
             "elements they hold; use FSDP2 (fully_shard), or send its sharded state_dict() of DTensors"
         )
@@ -91,12 +93,12 @@ class Inventory:
 
     def __init__(
         self,
-        holder: nn.Module | Mapping[str, torch.Tensor],
+        holder: Holder,
         excused: Sequence[str] = (),
         *,
         attributes: bool = False,
     ) -> None:
-        self._excused, self.has_attributes = excused, attributes
+        self.holder, self._excused = holder, excused
         self.entries: list[Entry] = []
         self.buffers: list[Buffer] = []
         self.containers: list[Any] = []
@@ -106,6 +108,7 @@ class Inventory:
         self.nests: list[Nest] = []
         self._numbers: dict[int, int] = {}
         self._addresses: list[int] = []
+        self._odd: dict[str, str] = {}
         if isinstance(holder, nn.Module):
             for prefix, module in walk(holder):
                 self._add_module(prefix, module, attributes)
@@ -113,6 +116,14 @@ class Inventory:
                 self._add_attributes(Attributes(walk(holder)))
         else:
             self._add_mapping(holder)
+        if self._odd:
+            (name, kind), *others = self._odd.items()
+            more = f", also for {some([other for other, _ in others], 3)}" if others else ""
+            raise UnsupportedError(
+                f"{name} is a sparse, quantised, lazily negated or subclassed tensor ({kind}), whose memory "
+                f"isn't its values; use a plain dense tensor{more}",
+                tensors=self._odd,
+            )
         self.addresses = np.array(self._addresses, dtype=np.int64)
 
     def number(self, tensor: torch.Tensor) -> int | None:
@@ -160,6 +171,7 @@ class Inventory:
 
     def _add_module(self, prefix: str, module: nn.Module, attributes: bool) -> None:
         self.containers += [module._parameters, module._buffers, module._modules]
+        self.fixtures += [(vars(module), name) for name in _REGISTRIES if name in vars(module)]
         self.fixtures += [(module._modules, name) for name in module._modules]
         for container in (module._parameters, module._buffers):
             for name, value in container.items():
@@ -180,12 +192,9 @@ class Inventory:
     def _add(self, name: str, container: Any, key: str | int, tensor: Any, saved: bool) -> None:
         local = local_of(tensor)
         if not _is_plain(local):
-            if matches(name, self._excused):
-                return
-            raise ChangeoverError(
-                f"{name} is a sparse, quantised, lazily negated or subclassed tensor "
-                f"({type(local).__name__}), whose memory isn't its values; use a plain dense tensor"
-            )
+            if not matches(name, self._excused):
+                self._odd[name] = type(local).__name__
+            return
         storage = local.untyped_storage()
         number = self._numbers.setdefault(storage._cdata, len(self.buffers))
         if number == len(self.buffers):

@@ -7,7 +7,7 @@ from typing import cast
 import msgspec
 import torch
 
-from changeover.errors import ChangeoverError
+from changeover.errors import MismatchError
 from changeover.layout.boxes import Box, Shape, Strides, restrict
 
 WIDE = ("float32", "bfloat16", "float16")
@@ -106,7 +106,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
-        raise ChangeoverError(f"this torch has no dtype {name[:40]!r}; use one torch release on both sides")
+        raise MismatchError(f"this torch has no dtype {name[:40]!r}; use one torch release on both sides")
     return dtype
 
 

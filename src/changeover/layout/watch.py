@@ -1,33 +1,91 @@
-"""The check made at every step: are these still the tensors that were planned for, and where are they?"""
+"""The check made at every step: are these still the tensors that were planned for, and where are they?
 
-from collections.abc import Callable, Collection
+Private name used: `torch._C._dynamo.guards.TensorGuards`, with which torch.compile checks its inputs.
+Checked against torch 2.11 and 2.13. It doesn't import Dynamo.
+"""
+
+from collections.abc import Collection, Sequence
 from operator import attrgetter, eq, getitem, is_
 from typing import Any
 
 import numpy as np
 import torch
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, some
+from changeover.layout.attributes import Slot
 from changeover.layout.boxes import extent
-from changeover.layout.fingerprint import Fingerprint, Seal
 from changeover.layout.inventory import Entry, Inventory, is_dtensor
 from changeover.layout.records import itemsize
 
-_TRAITS: tuple[Callable[[Any], object], ...] = (
-    type,
-    attrgetter("dtype", "device", "shape"),
-    torch.Tensor.stride,
-)
+_spec_of, _local_of = attrgetter("_spec"), attrgetter("_local_tensor")
 
 
-def _check_memory(entry: Entry, inventory: Inventory) -> None:
+def _has_memory(entry: Entry, inventory: Inventory) -> bool:
     view = entry.local.view
     elements = extent(entry.local.size, view.strides)
     fits = (view.offset + elements) * itemsize(view.dtype) <= inventory.buffers[view.buffer].nbytes
-    if elements and not (fits and inventory.addresses[view.buffer]):
-        raise ChangeoverError(
-            f"{entry.name} has no memory: it is on the meta device, or its storage has been released; "
-            "materialise or reload it before the sync"
+    return not elements or bool(fits and inventory.addresses[view.buffer])
+
+
+def _columns(slots: Sequence[Slot]) -> tuple[list[Any], list[Any]]:
+    return [container for container, _ in slots], [key for _, key in slots]
+
+
+def _traits(tensor: Any) -> object:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return None
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+class _Geometry:
+    """The types, dtypes, devices, shapes and strides of a list of tensors, with no reference to them."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._traits = list(map(_traits, tensors))
+        self._guard(tensors)
+
+    def matches(self, tensors: list[torch.Tensor]) -> bool:
+        if all(guard.check(*tensors[batch]) for guard, batch in self._guards):
+            return True
+        # Guards also object to what no plan depends on: `requires_grad`, autocast and inference mode.
+        if not all(map(eq, map(_traits, tensors), self._traits)):
+            return False
+        self._guard(tensors)
+        return True
+
+    def _guard(self, tensors: list[torch.Tensor]) -> None:
+        starts, seen = [0], set[int]()
+        for number, tensor in enumerate(tensors):
+            if id(tensor) in seen:  # a guard refuses a tensor that it is given twice
+                starts.append(number)
+                seen.clear()
+            seen.add(id(tensor))
+        make: Any = torch._C._dynamo.guards.TensorGuards
+        self._guards = [
+            (make(*tensors[batch], dynamic_dims_sizes=None, dynamic_dims_strides=None), batch)
+            for batch in map(slice, starts, [*starts[1:], None])
+        ]
+
+
+class _Structure:
+    """The way from a module to its tensors: nothing on it has been replaced, and nothing added."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        # Most of a model's dicts are empty. For those, one pass shows both that none has been replaced by
+        # a full one and that none has grown.
+        empty = {id(container) for container in inventory.containers if not len(container)}
+        self._vacant = _columns([(c, key) for c, key in inventory.fixtures if id(c[key]) in empty])
+        self._slots = _columns([(c, key) for c, key in inventory.fixtures if id(c[key]) not in empty])
+        self._fixtures = list(map(getitem, *self._slots))
+        covered = set(map(id, map(getitem, *self._vacant)))
+        self._containers = [container for container in inventory.containers if id(container) not in covered]
+        self._lengths = list(map(len, self._containers))
+
+    def holds(self) -> bool:
+        return (
+            not any(map(getitem, *self._vacant))
+            and all(map(is_, map(getitem, *self._slots), self._fixtures))
+            and list(map(len, self._containers)) == self._lengths
         )
 
 
@@ -39,77 +97,52 @@ class Watch:
     """
 
     def __init__(self, inventory: Inventory, buffers: Collection[int]) -> None:
-        self._inventory = inventory
         entries = [entry for entry in inventory.entries if entry.local.view.buffer in buffers]
-        for entry in entries:
-            _check_memory(entry, inventory)
-        self._slots = [e.container for e in entries], [e.key for e in entries]
-        self._fixture_slots = [c for c, _ in inventory.fixtures], [key for _, key in inventory.fixtures]
-        self._fixtures = list(map(getitem, *self._fixture_slots))
-        self._lengths = list(map(len, inventory.containers))
-        self._shards = [(n, t._spec) for n, t in enumerate(map(getitem, *self._slots)) if is_dtensor(t)]
+        if absent := [entry.name for entry in entries if not _has_memory(entry, inventory)]:
+            others = f" (nor has {some(absent[1:], 3)})" if absent[1:] else ""
+            raise ChangeoverError(
+                f"{absent[0]} has no memory{others}: it is on the meta device, or its storage has been "
+                "released; materialise or reload it before the sync",
+                tensors=absent,
+            )
+        plain = [entry for entry in entries if not is_dtensor(entry.container[entry.key])]
+        sharded = [entry for entry in entries if is_dtensor(entry.container[entry.key])]
+        self._plain, self._sharded = (_columns([(e.container, e.key) for e in es]) for es in (plain, sharded))
+        self._specs = list(map(_spec_of, map(getitem, *self._sharded)))
+        self._structure = _Structure(inventory)
+        self._geometry = _Geometry(self._tensors() or [])
 
-        tensors = self._tensors() or []
-        self._traits = [list(map(trait, tensors)) for trait in _TRAITS]
-        self._fingerprint = Fingerprint(tensors)
-        self._seal = None
-        if not inventory.has_attributes and not self._shards:  # both lead through objects' own dicts
-            self._seal = Seal([*inventory.containers, *self._slots[0], *self._fixture_slots[0]])
-        views = [entry.local.view for entry in entries]
-        self._filled = np.array([0 not in e.local.size for e in entries], dtype=bool)
-        self._buffers = np.array([v.buffer for v in views], dtype=np.int64)[self._filled]
-        self._offsets = np.array([v.offset * itemsize(v.dtype) for v in views], dtype=np.int64)[self._filled]
+        regions = [entry.local for entry in plain + sharded]
+        self._filled = np.array([0 not in region.size for region in regions], dtype=bool)
+        views = [region.view for region in regions if 0 not in region.size]
+        self._buffers = np.array([view.buffer for view in views], dtype=np.int64)
+        self._offsets = np.array([view.offset * itemsize(view.dtype) for view in views], dtype=np.int64)
         self._addresses = inventory.addresses
 
     def addresses(self) -> np.ndarray | None:
         """Each buffer's address: the same array object while none moves. None if anything else changed."""
-        sealed = self._seal is not None and self._seal.unbroken()
-        if sealed and self._fingerprint.matches_itself():
-            return self._addresses
         tensors = self._tensors()
-        if tensors is None:
+        if tensors is None or not self._geometry.matches(tensors):
             return None
-        if self._fingerprint.matches(tensors):
-            if self._seal is not None and not sealed:
-                self._note(tensors)
-            return self._addresses
-        # Compared one at a time: thousands of tuples held at once would set off the garbage collector.
-        for trait, before in zip(_TRAITS, self._traits, strict=True):
-            if not all(map(eq, map(trait, tensors), before)):
-                return None
-        bases = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64)[self._filled] - self._offsets
-        addresses = self._inventory.addresses.copy()
-        addresses[self._buffers] = bases
-        untied = (addresses[self._buffers] != bases).any()
-        if untied or (bases <= 0).any():
-            return None
-        if not np.array_equal(addresses, self._addresses):
-            if len(np.unique(bases)) != len(np.unique(self._buffers)):  # newly tied
+        with torch._C.DisableTorchFunction():  # or a subclass or a mode may run Python for each tensor
+            pointers = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
+        bases = pointers[self._filled] - self._offsets
+        if not np.array_equal(self._addresses[self._buffers], bases):
+            addresses = self._addresses.copy()
+            addresses[self._buffers] = bases
+            untied = (addresses[self._buffers] != bases).any()
+            tied = len(np.unique(bases)) != len(np.unique(self._buffers))
+            if untied or tied or (bases <= 0).any():
                 return None
             self._addresses = addresses
-        self._note(tensors)
         return self._addresses
 
-    def _note(self, tensors: list[torch.Tensor]) -> None:
-        """Always together, since the seal vouches that the fingerprint's objects are alive."""
-        self._fingerprint = Fingerprint(tensors)
-        if self._seal is not None:
-            self._seal.renew()
-
     def _tensors(self) -> list[torch.Tensor] | None:
-        containers = self._inventory.containers
         try:
-            if len(containers) == 1 and list(containers[0]) == self._slots[1]:  # a mapping: spare the hashing
-                held = list(containers[0].values())
-            else:
-                held = list(map(getitem, *self._slots))
-            same_modules = all(map(is_, map(getitem, *self._fixture_slots), self._fixtures))
-        except LookupError:
-            return None
-        if not same_modules or list(map(len, containers)) != self._lengths:
-            return None
-        for index, spec in self._shards:
-            if (found := getattr(held[index], "_spec", None)) is not spec and found != spec:
+            plain: list[Any] = list(map(getitem, *self._plain))
+            sharded = list(map(getitem, *self._sharded))
+            if not self._structure.holds() or list(map(_spec_of, sharded)) != self._specs:
                 return None
-            held[index] = held[index]._local_tensor
-        return held
+            return plain + list(map(_local_of, sharded))
+        except (LookupError, AttributeError):
+            return None
