@@ -1,23 +1,93 @@
-"""What a sync needs of a trainer's model."""
+"""The seam for trainers: a `Source` says which boxes of which checkpoint tensors this rank holds, and where.
 
+To support another kind of trainer, put a file with a subclass of `Source` into this folder. `open_source`
+imports every file here, so none may import a trainer's package before it is given one of its objects.
+"""
+
+import importlib
 import os
-from collections.abc import Sequence
-from typing import Any
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
-from changeover.sources.shards import Model, Shards, bring_up_to_date, opener
+import torch
+from torch import nn
+
+import changeover.sources
+from changeover.errors import ChangeoverError
+from changeover.layout.inventory import Holder, Inventory
+from changeover.layout.records import Layout
+from changeover.sources.shards import Shards
+
+Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor] | str | os.PathLike[str]
 
 
-class Source:
-    def __init__(self, model: Model, hf_config: Any, ignore: Sequence[str]) -> None:
-        self._holder, self._ignore = opener(model, hf_config, ignore), ignore
-        self.from_files = isinstance(model, str | os.PathLike)
+class Source(ABC):
+    """One trainer rank's weights. A subclass needs `open` and `tensors`, and most need `layout`.
 
-    def refresh(self, *, settled: bool) -> None:
-        bring_up_to_date(self._holder(), settled=settled)
+    Every rank calls `open` once, `refresh` at the start of each send, and `learn` whenever it has to plan.
+    """
+
+    accepts: ClassVar[str] = ""
+    """What it can be given, in words, for the error about a model that no source takes."""
+    precedence: ClassVar[int] = 0
+    """The highest is asked first. Among equals, a subclass is asked before its parent."""
+    takes_hf_config: ClassVar[bool] = False
+    from_files: ClassVar[bool] = False
+    """The weights are a checkpoint on disk, which nobody trains."""
+    plain_is_whole: ClassVar[bool] = False
+    """A tensor that isn't a DTensor is taken for a whole one, so ranks that have its name must agree."""
+
+    def __init__(self, model: Any, ignore: Sequence[str]) -> None:
+        self.model, self.ignore = model, ignore
+
+    @classmethod
+    @abstractmethod
+    def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> "Source | None":
+        """None if the model is of another kind."""
+
+    @abstractmethod
+    def tensors(self) -> Holder:
+        """What holds this rank's memory, under any names. Another object than before means a new plan."""
+
+    def layout(self, inventory: Inventory) -> Layout:
+        """Where the checkpoint's boxes lie in the inventory of `tensors()`. By default, names are its own."""
+        return inventory.layout()
+
+    def refresh(self, *, settled: bool) -> None:  # noqa: B027
+        """Make the tensors' values current. If `settled`, the trainer has no collective left to finish."""
 
     def learn(self) -> Shards:
-        return Shards(self._holder, self._ignore)
+        holder = self.tensors()
+        inventory = Inventory(holder, self.ignore)
+        return Shards(
+            inventory,
+            self.layout(inventory),
+            self.ignore,
+            holds=lambda: self.tensors() is holder,
+            plain_is_whole=self.plain_is_whole,
+        )
 
 
-def open_source(model: Model, hf_config: Any, ignore: Sequence[str]) -> Source:
-    return Source(model, hf_config, ignore)
+def open_source(model: Model, hf_config: Any, ignore: Sequence[str], among: type[Source] = Source) -> Source:
+    """The most specific source that takes the model, of `among` and its subclasses."""
+    for module in pkgutil.iter_modules(changeover.sources.__path__, "changeover.sources."):
+        importlib.import_module(module.name)
+    kinds = sorted(_family(among), key=lambda kind: (-kind.precedence, -len(kind.__mro__)))
+    source = next(filter(None, (kind.open(model, hf_config, ignore) for kind in kinds)), None)
+    if source is None:
+        choices = sorted({kind.accepts for kind in kinds if kind.accepts})
+        raise ChangeoverError(f"can't send a {type(model).__name__}; give {', or '.join(choices)}")
+    if hf_config is not None and not source.takes_hf_config:
+        raise ChangeoverError(
+            f"hf_config is for a Megatron model, and this is a {type(model).__name__}; "
+            "leave out Sender(hf_config=...)"
+        )
+    return source
+
+
+def _family(kind: type[Source]) -> Iterator[type[Source]]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _family(subclass)

@@ -11,11 +11,13 @@ import torch
 from torch import nn
 from torch._ops import OpOverload
 
-from changeover.errors import ChangeoverError, describe, some
+from changeover.errors import ChangeoverError, UnsupportedError, describe, some
 from changeover.layout.boxes import Box, Strides, TooScattered, dense_strides, locate, whole
-from changeover.layout.inventory import Inventory, matches
+from changeover.layout.inventory import Holder, Inventory, matches
 from changeover.layout.records import Layout, Piece, Spec, View, dtype_name
 from changeover.progress import progress
+from changeover.sources.base import Source
+from changeover.sources.shards import Shards
 from changeover.tracing.contents import Constant, Origin
 from changeover.tracing.symbolic import META, Symbolic, Symbols, aten, tensors_in
 
@@ -165,7 +167,9 @@ class Exported(nn.Module):
         origins = [move.content for move in moves if isinstance(move.content, Origin)]
         roots = {origin.root for origin in origins}
         if roots & symbols.untraceable or not all(isinstance(m.content, Origin | Constant) for m in moves):
-            raise _untraceable(f"{name}, which is made of {some(sorted(map(str, tensor.node.roots())))}")
+            raise _untraceable(
+                f"{name}, which is made of {some(sorted(map(str, tensor.node.roots())))}", name
+            )
         if not origins:
             return
         moved = len(origins) == len(moves) and all(o.dtype == tensor.dtype and not o.rounded for o in origins)
@@ -185,12 +189,36 @@ class Exported(nn.Module):
             try:
                 found = locate(shape, size, offset, strides, at, steps)
             except TooScattered:
-                raise _untraceable(f"{name}, whose parts are too scattered") from None
+                raise _untraceable(f"{name}, whose parts are too scattered", name) from None
             self._parts += [_Part(name, box, root, start, along) for box, start, along in found]
 
 
-def _untraceable(what: str) -> ChangeoverError:
-    return ChangeoverError(
+class ExportSource(Source):
+    """Its model is an `Exported`, which a subclass makes from the trainer's own objects."""
+
+    @classmethod
+    def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> Source | None:
+        return cls(model, ignore) if isinstance(model, Exported) else None
+
+    def tensors(self) -> Holder:
+        return self.model
+
+    def layout(self, inventory: Inventory) -> Layout:
+        return self.model.layout(inventory)
+
+    def refresh(self, *, settled: bool) -> None:
+        if not settled:
+            self.model.settle()
+        self.model.compute()
+
+    def learn(self) -> Shards:
+        self.model.learn(self.ignore)
+        return super().learn()
+
+
+def _untraceable(what: str, *tensors: str) -> UnsupportedError:
+    return UnsupportedError(
         f"the trainer's export can't be followed for {what}; list it in Sender(ignore=...) if the engine "
-        "doesn't need it, or send a mapping of the exported tensors"
+        "doesn't need it, or send a mapping of the exported tensors",
+        tensors=tensors,
     )

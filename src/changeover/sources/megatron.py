@@ -17,10 +17,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from changeover.errors import ChangeoverError, describe, some
+from changeover.errors import ChangeoverError, MismatchError, UnsupportedError, describe, some
 from changeover.layout.inventory import is_dtensor, matches
-from changeover.memory.megatron import finish_gathers, is_trained, replicators
-from changeover.sources.export import Alone, Export, Exported
+from changeover.memory.megatron import chunks_of, finish_gathers, is_trained, replicators
+from changeover.sources.base import Source
+from changeover.sources.export import Alone, Export, Exported, ExportSource
+from changeover.sources.module import ModuleSource
 
 _CHECKED = "Megatron-Core 0.19.2 and Megatron-Bridge 0.6.2"
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -38,7 +40,20 @@ _UNREADABLE = {
 _log = logging.getLogger("changeover")
 
 
-def exported(chunks: list[nn.Module], hf_config: Any, ignore: Sequence[str]) -> Exported | None:
+class MegatronSource(ExportSource):
+    accepts = "a Megatron model's chunks"
+    takes_hf_config = True
+
+    @classmethod
+    def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> Source | None:
+        if (chunks := chunks_of(model)) is None:
+            return None
+        if (exported := _exported(chunks, hf_config, ignore)) is not None:
+            return cls(exported, ignore)
+        return ModuleSource(model if isinstance(model, nn.Module) else chunks[0], ignore)
+
+
+def _exported(chunks: list[nn.Module], hf_config: Any, ignore: Sequence[str]) -> Exported | None:
     """None for a whole model that doesn't say what it is: it goes under its own names, as any module does."""
     from megatron.core.utils import unwrap_model
 
@@ -46,7 +61,9 @@ def exported(chunks: list[nn.Module], hf_config: Any, ignore: Sequence[str]) -> 
     config = bare[0].config
     hf_config = hf_config or getattr(config, "hf_model_id", None)
     if hf_config is None:
-        advice = "give hf_config=, the folder, hub name or config of the Hugging Face model that it is"
+        advice = (
+            "give Sender(hf_config=...) the folder, hub name or config of the Hugging Face model that it is"
+        )
         sizes = (
             getattr(config, f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline", "expert")
         )
@@ -60,10 +77,10 @@ def exported(chunks: list[nn.Module], hf_config: Any, ignore: Sequence[str]) -> 
             "that are still being gathered would be sent stale; give the wrapped chunks"
         )
     if any(is_dtensor(parameter) for chunk in bare for parameter in chunk.parameters()):
-        raise ChangeoverError("a Megatron model under FSDP isn't supported; use its distributed optimizer")
+        raise UnsupportedError("a Megatron model under FSDP isn't supported; use its distributed optimizer")
     for setting, why in _UNREADABLE.items():
         if getattr(config, setting, None):
-            raise ChangeoverError(f"a Megatron model with {setting} can't be sent: {why}; turn that off")
+            raise UnsupportedError(f"a Megatron model with {setting} can't be sent: {why}; turn that off")
     automatic = _auto_bridge(hf_config, getattr(config, "hf_model_revision", None))
     return Exported(bare, partial(_prepare, automatic, bare, ignore), partial(finish_gathers, chunks))
 
@@ -100,7 +117,7 @@ def _prepare(automatic: Any, chunks: list[Any], ignore: Sequence[str]) -> Export
         tasks = _tasks(bridge, source, chunks, ignore)
         vocabulary, registry = bridge.hf_config.get_text_config().vocab_size, bridge.mapping_registry()
     except (AttributeError, ImportError, TypeError) as error:
-        raise ChangeoverError(
+        raise UnsupportedError(
             f"Megatron-Bridge can't describe this model ({describe(error)}); changeover has been checked "
             f"with {_CHECKED}"
         ) from error
@@ -153,8 +170,10 @@ def _tasks(bridge: Any, source: Any, chunks: list[Any], ignore: Sequence[str]) -
             tasks[f"{task.vp_stage}.{task.param_name}"] = dataclasses.replace(task, param_weight=None)
     converted = {task.global_param_name for task in tasks.values()}
     if strays := [name for name in names.values() if name not in converted]:
-        raise ChangeoverError(
-            f"{type(bridge).__name__} has no checkpoint name for {some(strays)}; check hf_config, or list "
-            "what the engine doesn't need, by these names, in Sender(ignore=...)"
+        raise MismatchError(
+            f"{type(bridge).__name__} has no checkpoint name for {some(strays)}; check "
+            "Sender(hf_config=...), or list what the engine doesn't need, by these names, in "
+            "Sender(ignore=...)",
+            tensors=strays,
         )
     return tasks

@@ -1,28 +1,42 @@
-"""Every name of PEFT's that changeover relies on. Checked against PEFT 0.22.
+"""A model with LoRA adapters as a source: every name of PEFT's that changeover relies on.
 
-Nothing here imports PEFT: whoever holds one of its models has done so.
+Checked against PEFT 0.22. Nothing here imports PEFT: whoever holds one of its models has done so.
 """
 
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from torch import nn
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
+from changeover.formats.lora import Adapters, Term
 from changeover.layout.attributes import Slot
-from changeover.layout.inventory import unwrap
+from changeover.layout.inventory import Inventory, unwrap
+from changeover.sources.base import Source
+from changeover.sources.module import ModuleSource, checkpoint_layout
+from changeover.sources.shards import Shards
 
 _REMEDY = "train plain LoRA, or send a mapping of tensors that you have merged"
 
 
-class Term(NamedTuple):
-    """One active adapter on one parameter: `scale` times B @ A, for each expert if it has them."""
+class PeftSource(ModuleSource):
+    @classmethod
+    def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> Source | None:
+        if "peft" not in sys.modules or not isinstance(model, nn.Module):
+            return None
+        peft = sys.modules["peft"]
+        theirs = peft.PeftModel, peft.PeftMixedModel, peft.tuners.tuners_utils.BaseTunerLayer
+        return cls(model, ignore) if any(isinstance(module, theirs) for module in model.modules()) else None
 
-    a: Slot
-    b: Slot
-    scale: float
-    transposed: bool
-    """The parameter is [in, out]."""
+    def shards(self, inventory: Inventory) -> Shards:
+        peeled = Peeled(self.model)
+        adapters = Adapters(peeled.bare, peeled.terms, inventory)
+        layout = adapters.layout(partial(checkpoint_layout, peeled.bare))
+        return Shards(
+            inventory, layout, self.ignore, holds=peeled.holds, plain_is_whole=True, adapters=adapters
+        )
 
 
 class Peeled:
@@ -123,14 +137,5 @@ class Peeled:
             self.terms.setdefault(parameter, []).append(Term(a, b, float(layer.scaling[adapter]), transposed))
 
 
-def peel(holder: object) -> Peeled | None:
-    """None for anything that PEFT hasn't touched."""
-    if "peft" not in sys.modules or not isinstance(holder, nn.Module):
-        return None
-    peft = sys.modules["peft"]
-    theirs = peft.PeftModel, peft.PeftMixedModel, peft.tuners.tuners_utils.BaseTunerLayer
-    return Peeled(holder) if any(isinstance(module, theirs) for module in holder.modules()) else None
-
-
-def _unmergeable(adapter: str, where: str, what: str) -> ChangeoverError:
-    return ChangeoverError(f"the adapter {adapter!r} of {where} {what}, which can't be merged; {_REMEDY}")
+def _unmergeable(adapter: str, where: str, what: str) -> UnsupportedError:
+    return UnsupportedError(f"the adapter {adapter!r} of {where} {what}, which can't be merged; {_REMEDY}")

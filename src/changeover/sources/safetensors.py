@@ -2,18 +2,38 @@
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 
 from changeover.errors import ChangeoverError, describe, some
+from changeover.layout.inventory import Holder
+from changeover.sources.base import Source
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 MAX_INDEX_BYTES = 256 << 20
 _POINTER = b"version https://git-lfs"
 _AGAIN = "save or download the checkpoint again"
+
+
+class SafetensorsSource(Source):
+    accepts = "the path of a safetensors file or folder"
+    from_files = plain_is_whole = True
+
+    @classmethod
+    def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> Source | None:
+        if not isinstance(model, str | os.PathLike):
+            return None
+        source = cls(Checkpoint(Path(model).absolute()), ignore)
+        source.tensors()  # a bad path is refused at once
+        return source
+
+    def tensors(self) -> Holder:
+        return self.model.tensors()
 
 
 class Checkpoint:
@@ -39,7 +59,8 @@ class Checkpoint:
                 _read(file, tensors)
             if absent := sorted(promised - tensors.keys()):
                 raise ChangeoverError(
-                    f"the index of {self._path} lists {absent[0]}, which none of its files holds; {_AGAIN}"
+                    f"the index of {self._path} lists {absent[0]}, which none of its files holds; {_AGAIN}",
+                    tensors=absent,
                 )
             self._stamp, self._tensors = stamp, tensors
         return self._tensors
@@ -117,5 +138,7 @@ def _read(file: Path, tensors: dict[str, torch.Tensor]) -> None:
             f"{file} is truncated or is not a safetensors file ({error}); save or download it again"
         ) from error
     if repeated := sorted(found.keys() & tensors.keys()):
-        raise ChangeoverError(f"{repeated[0]} is in {file} and in another file beside it; remove one of them")
+        raise ChangeoverError(
+            f"{repeated[0]} is in {file} and in another file beside it; remove one of them", tensors=repeated
+        )
     tensors.update(found)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
-from changeover.errors import ChangeoverError, describe, some
+from changeover.errors import MismatchError, describe, some
 from changeover.layout.inventory import local_of
 from changeover.layout.records import Layout, Spec
 from changeover.tracing.check import Group, Samples, agrees, groups_of
@@ -21,10 +21,8 @@ MAX_PASSES = 8
 """Each pass withholds more tensors from the trace. After the last, the real loader gets them all."""
 
 
-class _UnknownName(ChangeoverError):
-    """The loader has nowhere to put the tensor of this name."""
-
-    name: str
+class _UnknownName(MismatchError):
+    """The loader has nowhere to put the one tensor that this names."""
 
 
 def learn(engine: Engine, tensors: Mapping[str, Spec], aliases: Mapping[str, str]) -> Recipe:
@@ -34,8 +32,9 @@ def learn(engine: Engine, tensors: Mapping[str, Spec], aliases: Mapping[str, str
             return _learn(engine, Samples(tensors, aliases, engine.device))
         except _UnknownName as error:
             # Checkpoints hold a tied tensor once, so a loader need only know one of its names.
-            first = aliases.get(error.name, error.name)
-            tensors = {name: spec for name, spec in tensors.items() if name != error.name}
+            (unknown,) = error.tensors
+            first = aliases.get(unknown, unknown)
+            tensors = {name: spec for name, spec in tensors.items() if name != unknown}
             if not any(aliases.get(name, name) == first for name in tensors):
                 raise
 
@@ -148,7 +147,7 @@ def culprits(trace: Trace, error: Exception) -> set[str]:
     return set() if symbolic is None else set(map(str, symbolic.node.roots()))
 
 
-def _blame(sandbox: Sandbox, samples: Samples, error: Exception) -> ChangeoverError:
+def _blame(sandbox: Sandbox, samples: Samples, error: Exception) -> MismatchError:
     """A loader's own errors seldom name the tensor or both shapes, so find them."""
     name, what = sandbox.current, "the weights"
     if name is not None:
@@ -163,8 +162,7 @@ def _blame(sandbox: Sandbox, samples: Samples, error: Exception) -> ChangeoverEr
         f"the engine's loader rejected {what}: {describe(error):.500}; build both sides from the same "
         "configuration, or list a tensor that the engine doesn't need in Sender(ignore=...)"
     )
-    if name is None or not isinstance(error, KeyError | AttributeError | ValueError):
-        return ChangeoverError(message)
-    unknown = _UnknownName(message)
-    unknown.name = name
-    return unknown
+    if name is None:
+        return MismatchError(message)
+    unknown = isinstance(error, KeyError | AttributeError | ValueError)
+    return (_UnknownName if unknown else MismatchError)(message, tensors=[name])

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
-from changeover.errors import ChangeoverError
+from changeover.errors import MismatchError
 from changeover.layout.boxes import TooScattered, dense_frame, dense_strides, extent, locate, restrict, whole
 from changeover.layout.inventory import is_dtensor
 from changeover.layout.records import (
@@ -71,7 +71,7 @@ class Trace(Sandbox):
         self.recipe = Recipe(Layout({}, []))
         self.suspect: set[int] = set()
         """Buffers whose recorded history can't be replayed: all that feeds them needs the real loader."""
-        self.error: ChangeoverError | None = None
+        self.error: MismatchError | None = None
         """Kept here as well as raised, because loaders catch exceptions."""
         self._tensors = tensors
         self._copied, self._in_epilogue = Extents(), Extents()
@@ -318,10 +318,11 @@ class Trace(Sandbox):
         names = sorted(map(str, node.roots())) if node else []
         sent = ", ".join(f"{name} has shape {list(self._tensors[name].shape)}" for name in names[:3])
         entry = next(e for e in self.engine.inventory.entries if e.local.view.buffer == buffer)
-        self.error = ChangeoverError(
+        self.error = MismatchError(
             f"{sent} on the trainer, and the engine's loader copies {list(source.shape)} of that into "
             f"{list(target.shape)} of {entry.name} (shape {list(entry.local.size)}); "
-            "build both sides from the same configuration"
+            "build both sides from the same configuration",
+            tensors=names,
         )
         raise self.error
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from changeover.errors import ChangeoverError
+from changeover.errors import UnsupportedError, some
 from changeover.layout.boxes import Shape, whole
 from changeover.layout.dtensor import shard_runs
 from changeover.layout.inventory import Entry, Inventory, is_dtensor, matches, unwrap, walk
@@ -73,11 +73,15 @@ def place_shards(holder: object, inventory: Inventory, excused: Sequence[str]) -
             cut = mesh.size(), mesh.get_local_rank(), _BLOCKS[styles[entry.local]]
             if shard := _shard_of(shapes[entry.name], entry, cut):
                 return shard
-        if matches(entry.name, excused):
-            return entry
-        raise _unplaceable(entry.name)
+        if not matches(entry.name, excused):
+            unplaced.append(entry.name)
+        return entry
 
-    return inventory.with_entries([placed(entry) for entry in inventory.entries])
+    unplaced: list[str] = []
+    entries = [placed(entry) for entry in inventory.entries]
+    if unplaced:
+        raise _unplaceable(some(unplaced), unplaced)
+    return inventory.with_entries(entries)
 
 
 def _shard_of(shape: Shape, entry: Entry, cut: tuple[int, int, int]) -> Entry | None:
@@ -97,8 +101,9 @@ def _shard_of(shape: Shape, entry: Entry, cut: tuple[int, int, int]) -> Entry | 
     return replace(entry, shape=shape, boxes=tuple(boxes)) if at == entry.shape[dim] else None
 
 
-def _unplaceable(what: str) -> ChangeoverError:
-    return ChangeoverError(
+def _unplaceable(what: str, tensors: Sequence[str] = ()) -> UnsupportedError:
+    return UnsupportedError(
         f"transformers has sharded the model into plain tensors, and it isn't known which elements this rank "
-        f"holds of {what}; that needs transformers 5.16 or later, whose shards are DTensors"
+        f"holds of {what}; that needs transformers 5.16 or later, whose shards are DTensors",
+        tensors=tensors,
     )

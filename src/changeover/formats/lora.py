@@ -9,15 +9,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from changeover.errors import ChangeoverError
+from changeover.errors import UnsupportedError
+from changeover.layout.attributes import Slot
 from changeover.layout.boxes import Shape, Strides, dense_strides, whole
 from changeover.layout.inventory import Entry, Inventory, is_dtensor
 from changeover.layout.records import WIDE, Delta, Layout, Piece, Region, View
-from changeover.sources.peft import Peeled, Term
+
+
+class Term(NamedTuple):
+    """One active adapter on one parameter: `scale` times B @ A, for each expert if it has them."""
+
+    a: Slot
+    b: Slot
+    scale: float
+    transposed: bool
+    """The parameter is [in, out]."""
 
 
 @dataclass
@@ -34,13 +45,15 @@ class Factors:
 
 
 class Adapters:
-    def __init__(self, peeled: Peeled, inventory: Inventory, buffers: Mapping[torch.device, int]) -> None:
-        """`inventory` is the whole PEFT model's. `buffers` numbers each device's buffer of factors."""
-        self._inventory, self._buffers = inventory, buffers
+    def __init__(self, bare: nn.Module, adapted: Mapping[str, list[Term]], inventory: Inventory) -> None:
+        """`inventory` is the whole model's. `bare` has no adapters, and `adapted` names its parameters."""
+        self._inventory, devices = inventory, dict.fromkeys(buffer.device for buffer in inventory.buffers)
+        self.buffers = {device: len(inventory.buffers) + n for n, device in enumerate(devices)}
+        """The number of each device's buffer of factors."""
         self._entries = {(id(entry.container), entry.key): entry for entry in inventory.entries}
         self._base = [
             replace(self._entries[id(entry.container), entry.key], name=entry.name)
-            for entry in Inventory(peeled.bare, ["*"]).entries
+            for entry in Inventory(bare, ["*"]).entries
             if (id(entry.container), entry.key) in self._entries
         ]
         self.factors: dict[torch.device, Factors] = defaultdict(Factors)
@@ -48,15 +61,17 @@ class Adapters:
         """For the whole of each adapted parameter."""
         by_name = {entry.name: entry for entry in self._base}
         alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
-        for name, terms in peeled.terms.items():
+        for name, terms in adapted.items():
             if name not in by_name:
-                raise ChangeoverError(f"{name} has an adapter, but is no plain parameter; make it one")
+                raise UnsupportedError(
+                    f"{name} has an adapter, but is no plain parameter; make it one", tensors=[name]
+                )
             alike[self._device(by_name[name]), *_sharded_along(terms)].append(name)
         for (device, *dimensions), names in alike.items():
             factors = self.factors[device]
             start = factors.length
             for name in names:
-                self._deltas[name] = self._place(by_name[name], peeled.terms[name], device)
+                self._deltas[name] = self._place(by_name[name], adapted[name], device)
             factors.exchanges += [(start, factors.length, mesh, dim) for mesh, dim in dimensions]
 
     def layout(self, learn: Callable[[Inventory], Layout]) -> Layout:
@@ -88,7 +103,7 @@ class Adapters:
 
     def _place(self, base: Entry, terms: list[Term], device: torch.device) -> Delta:
         """All its A's, one below the other, and then all its B's, transposed: so the ranks just add up."""
-        factors, buffer, transposed = self.factors[device], self._buffers.get(device, 0), terms[0].transposed
+        factors, buffer, transposed = self.factors[device], self.buffers.get(device, 0), terms[0].transposed
         experts = prod(base.shape[:-2])
         outputs, inputs = base.shape[-2:][:: -1 if transposed else 1]
         pairs = [[self._entries[id(held), key] for held, key in (term.a, term.b)] for term in terms]
@@ -111,7 +126,7 @@ class Adapters:
                 factors.length += prod(entry.shape)
                 if side and len(terms) > 1:
                     factors.scalings.append((start, factors.length, term.scale))
-        # PEFT numbers A's rows expert by expert, and B's columns rank by rank.
+        # A's rows go expert by expert, and B's columns rank by rank.
         rank, lead = sum(a.shape[0] for a, _ in pairs) // experts, len(base.shape) - 2
         along = ((1, 0), (0, 1)) if transposed else ((0, 1), (1, 0))
         a_view = View(buffer, "float32", starts[0], (*[rank * inputs] * lead, *along[0], inputs))
@@ -122,24 +137,28 @@ class Adapters:
     def _check(self, base: Entry, a: Entry, b: Entry, sizes: Shape, several: bool) -> None:
         (experts, outputs, inputs), rank = sizes, a.shape[0]
         if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)) or rank % experts:
-            raise ChangeoverError(
+            raise UnsupportedError(
                 f"{base.name} has shape {list(base.shape)}, and its adapter {list(b.shape)} times "
-                f"{list(a.shape)}; a plain tensor counts as a whole one, so give shards as DTensors"
+                f"{list(a.shape)}; a plain tensor counts as a whole one, so give shards as DTensors",
+                tensors=[base.name, a.name, b.name],
             )
         if several and experts > 1:
-            raise ChangeoverError(
-                f"{base.name} is a stack of experts with several adapters; activate only one"
+            raise UnsupportedError(
+                f"{base.name} is a stack of experts with several adapters; activate only one",
+                tensors=[base.name],
             )
         for entry in (base, a, b):
             if entry.local.view.dtype not in WIDE:
-                raise ChangeoverError(
+                raise UnsupportedError(
                     f"{entry.name} is {entry.local.view.dtype}, so its adapter can't be merged; train on "
-                    "float32, bfloat16 or float16"
+                    "float32, bfloat16 or float16",
+                    tensors=[entry.name],
                 )
             if self._device(entry) != self._device(base):
-                raise ChangeoverError(
+                raise UnsupportedError(
                     f"{base.name} is on {self._device(base)} and {entry.name} on {self._device(entry)}; "
-                    "put them on one device"
+                    "put them on one device",
+                    tensors=[base.name, entry.name],
                 )
 
     def _with_delta(self, piece: Piece, base: Entry) -> Piece:
@@ -168,9 +187,10 @@ class Adapters:
                 own = View(base.local.view.buffer, piece.view.dtype, offset, strides)
                 view = followed(own, [i - run[0] for i, run in zip(index, box, strict=True)])
                 return Piece(piece.tensor, piece.box, view, Delta(left, right, delta.rank, delta.scale))
-        raise ChangeoverError(
+        raise UnsupportedError(
             f"the adapter of {base.name} can't be merged, because the checkpoint's {piece.tensor} mixes its "
-            "rows and columns; leave it out of the adapter's targets"
+            "rows and columns; leave it out of the adapter's targets",
+            tensors=[piece.tensor],
         )
 
 
