@@ -1,9 +1,9 @@
 """Random loaders, which mix copies, arithmetic and assignments, against their own real runs."""
 
 import random
+from collections import Counter
 from itertools import count
 
-import pytest
 import torch
 
 from changeover import ChangeoverError
@@ -63,14 +63,26 @@ def is_sound(code):
     return True
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_sync_is_exact_or_is_refused_before_it_writes(address, seed):
+def outcome(address, seed):
+    """A sync is exact, or is refused before it writes."""
     draw = random.Random(seed)
     code = next(filter(is_sound, (draw_loader(draw) for _ in count())))
-    module, version = engine(code, 0), 0
+    module, version, fallback = engine(code, 0), 0, None
     try:
         for _, (report, _) in syncs(address, SPEC, module):
             assert_same(module, engine(code, version := report.version))
+            fallback = report.fallback
     except ChangeoverError as error:
         assert "same memory" in str(error) or "no engine rank takes" in str(error), code
         assert_same(module, engine(code, version))
+        return "refused"
+    except AssertionError as error:
+        error.add_note(f"seed {seed}:\n{code}")
+        raise
+    return "untraced" if fallback == len(SPEC) else "traced"
+
+
+def test_syncs_are_exact_and_few_are_refused(address):
+    """Refusing everything, or leaving everything to the real loader, would be exact too."""
+    outcomes = Counter(outcome(f"{address}{seed}", seed) for seed in range(40))
+    assert outcomes["refused"] <= 8 and outcomes["traced"] >= 15, outcomes
