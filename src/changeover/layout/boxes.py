@@ -22,6 +22,7 @@ class TooScattered(Exception):
     """A view falls into more than MAX_BOXES boxes."""
 
 
+@lru_cache(maxsize=4096)
 def whole(shape: Shape) -> Box:
     return tuple([(0, n, 1) for n in shape])
 
@@ -34,6 +35,7 @@ def volume(box: Box) -> int:
     return prod([run[1] for run in box])
 
 
+@lru_cache(maxsize=4096)
 def dense_strides(shape: Shape) -> Strides:
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
@@ -41,6 +43,7 @@ def dense_strides(shape: Shape) -> Strides:
     return tuple(strides)
 
 
+@lru_cache(maxsize=4096)
 def extent(size: Shape, strides: Strides) -> int:
     """How many elements lie between a view's first and last, both included."""
     return 0 if 0 in size else 1 + sum([(n - 1) * s for n, s in zip(size, strides, strict=True)])
@@ -62,6 +65,7 @@ def _run(start: int, count: int, step: int) -> Run:
     return (start, count, step if count > 1 else 1)
 
 
+@lru_cache(maxsize=4096)
 def intersect(a: Box, b: Box) -> Box | None:
     shared = []
     for (a0, an, astep), (b0, bn, bstep) in zip(a, b, strict=True):

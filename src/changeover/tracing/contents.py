@@ -1,10 +1,11 @@
 """What a storage-less tensor stands for: boxes of other tensors, constants, or something unknown."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from changeover.layout.boxes import Box, Shape, Strides, counts, intersect, locate, restrict, subtract
 
@@ -16,8 +17,7 @@ _WIDER = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(Struct, frozen=True, gc=False):
     """Strided elements of a root: a checkpoint tensor, or a buffer."""
 
     root: Hashable
@@ -28,13 +28,11 @@ class Origin:
     """The dtype that the values have been rounded to on the way, if they have."""
 
 
-@dataclass(frozen=True, slots=True)
-class Constant:
+class Constant(Struct, frozen=True, gc=False):
     value: Scalar
 
 
-@dataclass(frozen=True, slots=True)
-class Unknown:
+class Unknown(Struct, frozen=True, gc=False):
     """Values that depend on these roots in a way that no copy expresses."""
 
     roots: frozenset[Hashable] = frozenset()

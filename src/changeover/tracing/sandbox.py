@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import EllipsisType, NoneType
 from typing import Any, cast
 
 import torch
@@ -40,6 +41,11 @@ _T = torch.Tensor
 _ESCAPES = frozenset([_T.numpy, _T.tolist, _T.__array__, _T.__dlpack__, _T.data_ptr])
 _CONSTRUCTORS = frozenset([torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor])
 """They read the tensors in a list with the dispatcher off."""
+_GET_DATA = _T.data.__get__  # type: ignore[attr-defined]
+_VIEWS = frozenset([_GET_DATA, _T.__getitem__, _T.narrow, _T.select, _T.t, _T.transpose, _T.unsqueeze])
+"""Given only plain indices, they never copy."""
+_NOTABLE = frozenset([_SET_DATA, _T.copy_, *_ESCAPES, *_CONSTRUCTORS, *_VIEWS])
+_ORDINARY = (_T, nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,11 @@ class _Operations(TorchDispatchMode):
 
 
 class _Functions(TorchFunctionMode):
-    """Catches what never reaches the dispatcher: `x.data = y`, and memory leaving torch."""
+    """Catches what never reaches the dispatcher: `x.data = y`, and memory leaving torch.
+
+    It also takes the slicing and copying that most of a load consists of, because a trip through the
+    dispatcher and back into Python costs more than all that we do there.
+    """
 
     def __init__(self, sandbox: "Sandbox") -> None:
         super().__init__()
@@ -96,17 +106,34 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sandbox = self._sandbox
-        if sandbox.running and function == _SET_DATA and sandbox.is_live(local_of(args[0])):
+        if function not in _NOTABLE or not sandbox.running:
+            return function(*args, **(kwargs or {}))
+        if not (kwargs or sandbox.rebindings) and (result := self._shortcut(function, *args)) is not None:
+            return result
+        if function == _SET_DATA and sandbox.is_live(local_of(args[0])):
             return sandbox.replace(args[0], args[1])
-        if sandbox.running and function in _ESCAPES and not is_dtensor(args[0]):
+        if function in _ESCAPES and not is_dtensor(args[0]):
             with sandbox.lock, torch._C._DisableTorchDispatch():
                 stand_in = sandbox.escape(args[0], reads=function is not _T.data_ptr)
                 return function(stand_in, *args[1:], **(kwargs or {}))
-        if sandbox.running and function in _CONSTRUCTORS:
+        if function in _CONSTRUCTORS:
             with sandbox.lock, torch._C._DisableTorchDispatch():
                 args = [self._listed(value) for value in args]
                 kwargs = {key: self._listed(value) for key, value in (kwargs or {}).items()}
         return function(*args, **(kwargs or {}))
+
+    def _shortcut(self, function: Any, first: Any = None, *rest: Any) -> Any:
+        sandbox, kind = self._sandbox, type(first)
+        if function in _VIEWS and (kind is Symbolic or kind in _ORDINARY) and all(map(_is_index, rest)):
+            with torch._C._DisableTorchDispatch():
+                if kind is Symbolic:
+                    return Symbolic(function(first.twin, *rest), first.node, first.symbols, first.device)
+                return function(first, *rest)
+        if function is _T.copy_ and kind in _ORDINARY and len(rest) == 1 and type(rest[0]) is Symbolic:
+            with sandbox.lock, torch._C._DisableTorchDispatch():
+                progress()
+                return sandbox.copy_symbolic(first, rest[0])
+        return None
 
     def _listed(self, value: Any) -> Any:
         if not (isinstance(value, list | tuple) and tensors_in(value)):
@@ -130,7 +157,7 @@ class Sandbox:
         """The loader did what no recipe can repeat, such as writing to another model."""
         self.parted = False
         """It assigned to a tensor whose memory another shares, which a copy would change too."""
-        self._rebindings = Rebindings()
+        self.rebindings = Rebindings()
         self._held: dict[int, list[torch.Tensor]] = defaultdict(list)
         for entry in engine.inventory.entries:
             self._held[entry.local.view.buffer].append(local_of(entry.container[entry.key]))
@@ -143,7 +170,7 @@ class Sandbox:
             self.note(tensors_in([*args, *kwargs.values()]))
             return as_if_run(op, written)
         result = self.operate(op, args, kwargs)
-        if rebindings := self._rebindings:
+        if rebindings := self.rebindings:
             if is_view(op):
                 rebindings.inherit(args[0], tensors_in([result]))
             elif op not in SHAPE_ONLY:
@@ -158,6 +185,10 @@ class Sandbox:
 
     def operate(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def copy_symbolic(self, target: torch.Tensor, source: Symbolic) -> torch.Tensor | None:
+        """`target.copy_(source)`, with the dispatcher off. None sends it to `operate` after all."""
+        return None
 
     def reshape(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """The loader replaced a live tensor by one of another shape or dtype."""
@@ -199,9 +230,9 @@ class Sandbox:
         elif self.buffer_of(new) != self.buffer_of(old) or region_of(new, 0) != region_of(old, 0):
             neighbours = self._held[cast(int, self.buffer_of(old))]
             self.parted |= any(other is not old and overlap(other, old) for other in neighbours)
-            self._rebindings.allow(old)
+            self.rebindings.allow(old)
             old.copy_(new)
-            self._rebindings.add(old, new)
+            self.rebindings.add(old, new)
 
     def run(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         def offered() -> Iterator[tuple[str, torch.Tensor]]:
@@ -254,6 +285,15 @@ class Sandbox:
         return _has_memory(tensor) and not (
             self.is_live(tensor) or tensor.untyped_storage()._cdata in self._own
         )
+
+
+def _is_index(value: Any) -> bool:
+    """Whether it is made of whole numbers, slices of them, None and `...`. Anything else may gather."""
+    for item in value if type(value) is tuple else (value,):
+        for part in (item.start, item.stop, item.step) if type(item) is slice else (item,):
+            if type(part) not in (int, NoneType, EllipsisType):
+                return False
+    return True
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Storage-less tensors, and the torch operations on them that only move values around."""
 
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -40,19 +40,19 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
     return found
 
 
+@cache
+def _outputs(op: OpOverload) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(n, one.name) for n, one in arguments if one.alias_info is not None and one.alias_info.is_write]
+
+
 def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not op._schema.is_mutable:
-        return []
-    return tensors_in(
-        args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    )
+    return tensors_in([args[n] if n < len(args) else kwargs.get(name) for n, name in _outputs(op)])
 
 
 def as_if_run(op: OpOverload, written: list[torch.Tensor]) -> Any:
@@ -106,11 +106,12 @@ class Symbols:
         self.frames: dict[int, Shape] = {}
         """The shapes with which real temporaries were made, by storage."""
         self._adopted: dict[int, tuple[StorageWeakRef, Node]] = {}
+        self._twin = cache(partial(torch.empty, device=META))  # nothing changes a twin, so equals share one
 
     def tensor(
         self, shape: Shape, dtype: torch.dtype, device: torch.device, spans: list[tuple[Box, Content]]
     ) -> Symbolic:
-        return Symbolic(torch.empty(shape, dtype=dtype, device=META), Node(shape, dtype, spans), self, device)
+        return Symbolic(self._twin(shape, dtype=dtype), Node(shape, dtype, spans), self, device)
 
     def node_of(self, tensor: torch.Tensor) -> Node | None:
         if isinstance(tensor, Symbolic):
@@ -125,7 +126,8 @@ class Symbols:
         if node is None:
             moves = [Move(size, to, steps, uniform(source) or Unknown())] if target.numel() else []
         else:
-            view = (source.twin if isinstance(source, Symbolic) else source).expand(size)
+            view = source.twin if isinstance(source, Symbolic) else source
+            view = view if view.shape == size else view.expand(size)
             try:
                 if source.dtype != node.dtype:
                     raise TooScattered  # reinterpreted bits

@@ -2,8 +2,9 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,6 +44,18 @@ from changeover.tracing.symbolic import (
 _OVERWRITES = (aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many objects that all last to its end, which Python would search again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Extents:
     """The byte ranges of each buffer that have been touched. Coarse, but it only errs towards caution."""
 
@@ -58,8 +71,10 @@ class Extents:
         self._ranges[region.view.buffer].append(self._range(region))
 
     def overlaps(self, region: Region) -> bool:
+        if region.view.buffer not in self._ranges:
+            return False
         low, high = self._range(region)
-        return any(start < high and low < end for start, end in self._ranges.get(region.view.buffer, ()))
+        return any(start < high and low < end for start, end in self._ranges[region.view.buffer])
 
 
 class Trace(Sandbox):
@@ -79,6 +94,7 @@ class Trace(Sandbox):
         self._sources: dict[int, frozenset[int]] = {}  # temporary -> the buffers it was computed from
         self._pointed_at: set[int | None] = set()  # whose addresses the loader took, as `_number` gives them
 
+    @_collector_paused()
     def record(self) -> None:
         device, weights = self.engine.device, []
         with torch.inference_mode():
@@ -133,6 +149,9 @@ class Trace(Sandbox):
             return self._copy(args[0], args[1])
         return symbols.give_up(op, args, kwargs)
 
+    def copy_symbolic(self, target: torch.Tensor, source: Symbolic) -> torch.Tensor | None:
+        return self._copy(target, source) if self.is_live(target) else None
+
     def escape(self, tensor: torch.Tensor, *, reads: bool) -> torch.Tensor:
         if node := self.symbols.node_of(tensor):
             self.symbols.untraceable |= node.roots()
@@ -172,7 +191,7 @@ class Trace(Sandbox):
         # Broadcasting a scalar is meant. Broadcasting anything else hides a wrong shape.
         if source.dim() and (source.numel() != target.numel() or not _broadcasts(source, target)):
             self._mismatch(target, source)
-        buffer, dtype = self._region(target).view.buffer, dtype_name(target.dtype)
+        buffer, dtype = cast(int, self.buffer_of(target)), dtype_name(target.dtype)
         for size, offset, strides, content in self.symbols.moves(source, target):
             region = Region(size, View(buffer, dtype, offset, strides))
             if isinstance(content, Constant):
