@@ -69,7 +69,7 @@ def main():
     copies = plan(manifest, pieces_for(manifest), lambda rank, *_: (rank > 0) + (rank >= PER_HOST), 0, remote)
     seconds, count = time.process_time() - start, sum(map(len, copies.values()))
     print(f"{len(message) / 1e6:.1f} MB of layouts; {count:,} copies from {len(copies)} ranks")
-    print(f"{seconds:.1f} s of a core (target 30)")
+    print(f"{seconds:.1f} s of a core (target 8)")
     print(f"The process peaks at {peak_gib():.2f} GiB, from {before:.2f} (target 2)")
 
 

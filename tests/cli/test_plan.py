@@ -9,10 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from changeover.cli.layouts import parse_layout
 from changeover.cli.main import main
+from changeover.cli.plan import engines, traffic, trainers
 from changeover.cli.plan.model import Model
 from changeover.cli.plan.units import quantity
 from changeover.errors import ChangeoverError
+from changeover.plan import planner
+from changeover.plan.manifest import Manifest
 from tests.support.fuzzing import spliced
 
 HIDDEN, EXPERT, EXPERTS, LAYERS, VOCABULARY, HEAD = 64, 32, 8, 4, 512, 16
@@ -62,6 +66,23 @@ def test_each_rank_receives_just_what_it_keeps(plan, trainer, engine):
     found = plan(f"--trainer {trainer} --engine {engine} --gpus 8 --json")
     assert found["received"] == [kept(4)] * 8 and sum(found["sent"]) == 8 * kept(4)
     assert (found["model_bytes"], found["replicas"], found["network_bytes"]) == (kept(1), 2, 0)
+
+
+@pytest.mark.parametrize("trainer", ["fsdp:dp=3", "megatron:tp=2,pp=2,ep=2,etp=1"])
+def test_the_counted_bytes_are_those_of_each_ranks_own_plan(tmp_path, trainer):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    model, gpus, per_host = Model(str(tmp_path), None, False), 24, 5
+    engine = engines.Described(model, parse_layout("sglang:tp=2", engines.KINDS, "", gpus), gpus)
+    ranks = trainers.ranks_of(model, parse_layout(trainer, trainers.KINDS, "", gpus), gpus)
+    manifest, layouts = Manifest.of([rank.layout for rank in ranks]), [engine.layout(0), engine.layout(1)]
+    counted = traffic.measure(manifest, layouts.__getitem__, 2, gpus, per_host, lambda: None).matrix
+    for reader in range(gpus):
+        host = reader // per_host
+        far = [(rank != reader) + (rank // per_host != host) for rank in range(gpus)]
+        remote = planner.choose_remote(manifest, [rank for rank in range(gpus) if far[rank] < 2], host)
+        pieces = planner.wanted_pieces(manifest, layouts[reader % 2])
+        copies = planner.plan(manifest, pieces, lambda rank, *_, far=far: far[rank], reader, remote)
+        assert list(counted[:, reader]) == [sum(c.nbytes for c in copies.get(r, ())) for r in range(gpus)]
 
 
 def test_a_replica_on_the_same_gpu_is_read_first(plan):

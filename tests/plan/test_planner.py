@@ -1,8 +1,13 @@
 """Decisions on described layouts and topologies. No memory or process is involved."""
 
+import random
+
+import pytest
+
+from changeover.errors import MismatchError
 from changeover.layout.records import Layout, Piece, Spec, View
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import choose_remote, plan
+from changeover.plan.planner import choose_remote, plan, wanted_pieces
 from changeover.plan.routes import Topology
 from tests.support.processes import fails
 
@@ -38,6 +43,37 @@ def test_overlapping_shards_supply_each_element_once():
 def test_a_box_that_nobody_holds_is_named():
     with fails("w[6:8, 0:4]"):
         plan(Manifest.of([layout(rows("w", 0, 6, 0))]), [rows("w", 0, 8, 0)], lambda *_: 0)
+
+
+def test_errors_list_every_tensor():
+    manifest = Manifest.of([layout(*(rows(name, 0, 6, 0) for name in "abcdefg"))])
+    with pytest.raises(MismatchError) as unheld:
+        plan(manifest, [rows(name, 0, 8, 0) for name in "abcdefg"], lambda *_: 0)
+    with pytest.raises(MismatchError) as misshapen:
+        wanted_pieces(manifest, Layout(dict.fromkeys("abcdefgh", Spec((4, 8), "float32")), []))
+    assert unheld.value.tensors == misshapen.value.tensors == tuple("abcdefg")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_remote_box_comes_from_the_least_loaded_of_its_ranks(seed):
+    draw = random.Random(seed)
+    groups = [sorted(draw.sample(range(12), draw.randint(1, 5))) for _ in range(8)]
+    held = {f"w{n}": (draw.randint(1, 8), draw.choice(groups)) for n in range(200)}
+    layouts = [
+        layout(*(rows(name, 0, count, int(name[1:])) for name, (count, on) in held.items() if rank in on))
+        for rank in range(12)
+    ]
+    manifest = Manifest.of(layouts)
+    load = [sum(count for count, on in held.values() if on == [rank]) for rank in range(12)]
+    expected = {}
+    for name in sorted(manifest.holders, key=lambda name: -held[name][0]):
+        count, on = held[name]
+        if len(on) > 1 and 0 not in on:
+            expected[name] = min((on * 2)[seed % len(on) :], key=load.__getitem__)
+            load[expected[name]] += count
+    assert (
+        expected == {name: rank for (name, _), (rank, _) in choose_remote(manifest, [0], seed).items()} != {}
+    )
 
 
 def test_a_huge_shape_is_refused():

@@ -1,12 +1,13 @@
 """Intersect an engine rank's layout with the trainer's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
+from heapq import heapify, heapreplace
 from itertools import chain
 from typing import NamedTuple
 
-from changeover.errors import ChangeoverError
+from changeover.errors import MismatchError
 from changeover.layout.boxes import Box, carve, counts, show, volume
 from changeover.layout.records import Layout, Piece, itemsize
 from changeover.plan.copies import Copy, copies_of, merge
@@ -29,13 +30,14 @@ class Part(NamedTuple):
 
 def wanted_pieces(manifest: Manifest, layout: Layout) -> list[Piece]:
     """The pieces that the trainer has a tensor for. A tensor tied on both sides appears once."""
-    for name, spec in layout.tensors.items():
-        sent = manifest.tensors.get(name)
-        if sent is not None and sent.shape != spec.shape:
-            raise ChangeoverError(
-                f"{name} has shape {list(sent.shape)} on the trainer and {list(spec.shape)} in the engine; "
-                "build both sides from the same configuration"
-            )
+    sent, kept = manifest.tensors, layout.tensors
+    if wrong := [name for name, spec in kept.items() if sent.get(name, spec).shape != spec.shape]:
+        name = wrong[0]
+        raise MismatchError(
+            f"{name} has shape {list(sent[name].shape)} on the trainer and {list(kept[name].shape)} in the "
+            "engine; build both sides from the same configuration",
+            tensors=wrong,
+        )
     pieces = (piece for piece in layout.pieces if piece.tensor in manifest.tensors)
     renamed = (Piece(manifest.aliases.get(p.tensor, p.tensor), p.box, p.view) for p in pieces)
     return list(dict.fromkeys(renamed))
@@ -67,35 +69,40 @@ def sources_of(
 def divide(manifest: Manifest, pieces: list[Piece]) -> tuple[list[Part], list[Part]]:
     """The parts that one trainer rank holds, and those that several do."""
     found: tuple[list[Part], list[Part]] = [], []
+    unheld: dict[str, Box] = {}
     for piece in pieces:
         holders = manifest.holders.get(piece.tensor, {})
         parts, missing = _divide(piece.box, tuple(holders))
         if missing:
-            raise ChangeoverError(
-                f"no trainer rank holds {piece.tensor}{show(missing[0])}; "
-                "call send() on every rank that holds a shard of it"
-            )
-        for held, box in parts:
-            part = Part(piece, box, volume(box) * itemsize(piece.view.dtype), holders[held])
+            unheld.setdefault(piece.tensor, missing[0])
+        for held, box, elements in parts:
+            part = Part(piece, box, elements * itemsize(piece.view.dtype), holders[held])
             found[len(part.replicas) > 1].append(part)
+    if unheld:
+        name, box = next(iter(unheld.items()))
+        raise MismatchError(
+            f"no trainer rank holds {name}{show(box)}; call send() on every rank that holds a shard of it",
+            tensors=unheld,
+        )
     return found
 
 
 def choose(
     parts: list[Part], distance: Distance, reader: int, load: Counter[int], remote: Remote
 ) -> Iterator[tuple[int, Piece]]:
-    """For each part the nearest replica, then the one with the least `load`, to which its bytes are added.
-
-    Ties go round with `reader`, so that engine ranks which plan apart still spread out.
-    """
+    """For each part the nearest replica, then the one with the least `load`, to which its bytes are added."""
     for piece, _, nbytes, replicas in parts:
-        turn = reader % len(replicas)
-        rank, source = remote.get((piece.tensor, replicas[0][1].box)) or min(
-            replicas[turn:] + replicas[:turn],
-            key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
-        )
-        load[rank] += nbytes
-        yield rank, source
+        if (chosen := remote.get((piece.tensor, replicas[0][1].box))) is None:
+            distances = [distance(rank, source.view.buffer, piece.view.buffer) for rank, source in replicas]
+            chosen = min((replicas[n] for n in nearest(distances, reader)), key=lambda r: load[r[0]])
+        load[chosen[0]] += nbytes
+        yield chosen
+
+
+def nearest(distances: Sequence[int], reader: int) -> list[int]:
+    """Where the least ones are. The order goes round with `reader`, so ranks that plan apart spread out."""
+    turn, least = reader % len(distances), min(distances)
+    return [n for n in chain(range(turn, len(distances)), range(turn)) if distances[n] == least]
 
 
 def choose_remote(manifest: Manifest, near: Collection[int], host: int) -> Remote:
@@ -104,28 +111,56 @@ def choose_remote(manifest: Manifest, near: Collection[int], host: int) -> Remot
     It doesn't depend on what a reader needs. So all readers there ask the same rank for the same bytes, and
     that rank can send them once.
     """
-    load: Counter[int] = Counter()
-    open_boxes = []
-    for name, boxes in manifest.holders.items():
-        for box, replicas in boxes.items() if name not in manifest.aliases else ():
-            nbytes = volume(box) * itemsize(manifest.tensors[name].dtype)
-            if len(replicas) == 1:
-                load[replicas[0][0]] += nbytes
-            elif not any(rank in near for rank, _ in replicas):
-                open_boxes.append((nbytes, name, box, replicas))
-    chosen = {}
-    for nbytes, name, box, replicas in sorted(open_boxes, key=lambda item: -item[0]):
-        turn = host % len(replicas)
-        chosen[name, box] = rank, _ = min(replicas[turn:] + replicas[:turn], key=lambda r: load[r[0]])
-        load[rank] += nbytes
-    return chosen
+    return RemoteChooser(manifest).choose(near, host)
+
+
+class RemoteChooser:
+    """The part of `choose_remote` that is the same for every host."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._load: Counter[int] = Counter()
+        self._groups: dict[tuple[int, ...], int] = {}
+        """A number for each set of ranks that hold the same box. There are few, and many boxes."""
+        self._boxes = []
+        for name, boxes in manifest.holders.items():
+            for box, replicas in boxes.items() if name not in manifest.aliases else ():
+                nbytes = volume(box) * itemsize(manifest.tensors[name].dtype)
+                if len(replicas) == 1:
+                    self._load[replicas[0][0]] += nbytes
+                else:
+                    group = self._groups.setdefault(tuple([rank for rank, _ in replicas]), len(self._groups))
+                    self._boxes.append((nbytes, (name, box), group, replicas))
+        self._boxes.sort(key=lambda item: -item[0])
+
+    def choose(self, near: Collection[int], host: int) -> Remote:
+        """The largest box first, each from the least loaded of its ranks. Ties go round with `host`."""
+        load, here, chosen = self._load.copy(), set(near), {}
+        heaps = [
+            [(load[rank], (n - host) % len(ranks), n) for n, rank in enumerate(ranks)]
+            if here.isdisjoint(ranks)
+            else []
+            for ranks in self._groups
+        ]
+        for heap in heaps:
+            heapify(heap)
+        for nbytes, key, group, replicas in self._boxes:
+            heap = heaps[group]
+            while heap:
+                noted, turn, n = heap[0]
+                rank = replicas[n][0]
+                if noted == load[rank]:  # loads only grow, so an entry that is up to date is the least
+                    chosen[key] = replicas[n]
+                    load[rank] += nbytes
+                    break
+                heapreplace(heap, (load[rank], turn, n))
+        return chosen
 
 
 @lru_cache(maxsize=1024)
-def _divide(box: Box, held: tuple[Box, ...]) -> tuple[list[tuple[Box, Box]], list[Box]]:
-    """(held box, part of `box` that it supplies) pairs, and what none supplies. Layers repeat these."""
+def _divide(box: Box, held: tuple[Box, ...]) -> tuple[list[tuple[Box, Box, int]], list[Box]]:
+    """(held box, part of `box` that it supplies, its volume), and what none supplies. Layers repeat these."""
     parts, rest = [], [box]
     for candidate in held:
         inside, rest = carve(rest, candidate)
-        parts += [(candidate, part) for part in inside]
+        parts += [(candidate, part, volume(part)) for part in inside]
     return parts, rest

@@ -1,6 +1,6 @@
 """Run the planner for every engine rank, and count the bytes between each pair of GPUs."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from changeover.layout.boxes import Box
 from changeover.layout.records import Layout
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import Distance, choose, choose_remote, divide, wanted_pieces
+from changeover.plan.planner import RemoteChooser, divide, nearest, wanted_pieces
 
 
 class Traffic(NamedTuple):
@@ -36,31 +36,39 @@ def measure(
     matrix = np.zeros((gpus, gpus), dtype=np.int64)
     parts: dict[tuple[str, Box], tuple[int, frozenset[int], int]] = {}
     """Of each distinct part: its bytes, the hosts that hold it, and a bit for each rank that needs it."""
-    hosts: dict[tuple[int, ...], frozenset[int]] = {}
-    count = -(-gpus // per_host)
-    remote = [choose_remote(manifest, range(h * per_host, (h + 1) * per_host), h) for h in range(count)]
+    count, chooser = -(-gpus // per_host), RemoteChooser(manifest)
+    remote = [chooser.choose(range(h * per_host, (h + 1) * per_host), h) for h in range(count)]
+    groups: dict[tuple[int, ...], int] = {}
+    hosts: list[frozenset[int]] = []
+    """Each set of ranks that hold the same part has a number, and these are its hosts."""
     spread: dict[tuple[str, Box], set[Box]] = defaultdict(set)
     """The parts of each box that several hosts hold."""
     for rank in range(tp):
         fixed, replicated = divide(manifest, wanted_pieces(manifest, layout_of(rank)))
-        unavoidable: Counter[int] = Counter()
-        for part in fixed:
-            unavoidable[part.replicas[0][0]] += part.nbytes
-        for part in fixed + replicated:
-            holders = tuple([holder // per_host for holder, _ in part.replicas])
-            _, _, takers = parts.get(key := (part.piece.tensor, part.box), (0, 0, 0))
-            parts[key] = (
-                part.nbytes,
-                hosts.get(holders) or hosts.setdefault(holders, frozenset(holders)),
-                takers | 1 << rank,
-            )
-            if len(hosts[holders]) > 1:
-                spread[part.piece.tensor, part.replicas[0][1].box].add(part.box)
+        unavoidable, choices = [0] * gpus, []
+        for piece, box, nbytes, replicas in fixed + replicated:
+            holders, held = tuple([holder for holder, _ in replicas]), (piece.tensor, replicas[0][1].box)
+            if (group := groups.setdefault(holders, len(groups))) == len(hosts):
+                hosts.append(frozenset(holder // per_host for holder in holders))
+            _, _, takers = parts.get(key := (piece.tensor, box), (0, 0, 0))
+            parts[key] = nbytes, hosts[group], takers | 1 << rank
+            if len(hosts[group]) > 1:
+                spread[held].add(box)
+            if len(holders) > 1:
+                choices.append((held, group, nbytes))
+            else:
+                unavoidable[holders[0]] += nbytes
+        # The planner's `choose`, with the nearest replicas found once for a group and not for each part.
         for reader in range(rank, gpus, tp):
-            far = [(other != reader) + (other // per_host != reader // per_host) for other in range(gpus)]
-            load = unavoidable.copy()
-            deque(choose(replicated, _by_rank(far), reader, load, remote[reader // per_host]), maxlen=0)
-            matrix[list(load), reader] = list(load.values())
+            host, load = reader // per_host, unavoidable.copy()
+            asked, load_of = remote[host].get, load.__getitem__
+            near = [
+                _nearest(holders, reader, per_host) if host in hosts[group] else []
+                for holders, group in groups.items()
+            ]
+            for held, group, nbytes in choices:
+                load[far[0] if (far := asked(held)) else min(near[group], key=load_of)] += nbytes
+            matrix[:, reader] = load
             advance()
 
     kinds: Counter[tuple[frozenset[int], int]] = Counter()
@@ -89,8 +97,9 @@ def measure(
     return Traffic(matrix, across, max(needs + gives), max(lacks))
 
 
-def _by_rank(distances: list[int]) -> Distance:
-    return lambda rank, source, target: distances[rank]
+def _nearest(holders: tuple[int, ...], reader: int, per_host: int) -> list[int]:
+    distances = [(rank != reader) + (rank // per_host != reader // per_host) for rank in holders]
+    return [holders[n] for n in nearest(distances, reader)]
 
 
 def by_host(matrix: np.ndarray, per_host: int) -> np.ndarray:
