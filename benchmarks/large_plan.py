@@ -6,6 +6,7 @@ it is SGLang's own, and the trace is checked too. The model then has every tenso
 """
 
 import json
+import os
 import resource
 import socket
 import sys
@@ -44,6 +45,7 @@ def sglang():
 
     with socket.create_server(("127.0.0.1", 0)) as sock:
         sweep.RANKS, port = 1, sock.getsockname()[1]
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0"  # the lane's setting is for two ranks
     sweep.start(0, port)
     with tempfile.TemporaryDirectory() as folder:
         config = json.loads(PRESETS["deepseek-v3"].read_text()) | NARROW | sweep.DEEPSEEK

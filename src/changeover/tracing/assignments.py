@@ -1,6 +1,7 @@
 """Find what a loader has assigned to a module's attributes, and put back what was there."""
 
 from collections.abc import Iterable, Iterator
+from operator import is_
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -63,8 +64,14 @@ class Assignments:
                     container[key] = old
 
 
+def _same(container: Any, before: Any) -> bool:
+    """Nearly all are, and this finds out with no loop in Python."""
+    same = len(container) == len(before) and all(map(is_, container, before))
+    return same and (not isinstance(container, dict) or all(map(is_, container.values(), before.values())))
+
+
 def _changes(container: Any, before: Any) -> list[tuple[Any, Any, Any]]:
-    if isinstance(container, set) or not (container or before):
+    if isinstance(container, set) or not (container or before) or _same(container, before):
         return []
     olds, news = dict(items_of(before)), dict(items_of(container))
     pairs = ((key, olds.get(key, ABSENT), news.get(key, ABSENT)) for key in olds | news)
