@@ -91,15 +91,15 @@ def check():
 def planned(trainer, gpus):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         start = time.process_time()
-        plan("qwen3-30b-a3b", trainer, "sglang:tp=4", gpus, layers=8)
+        plan("qwen3-30b-a3b", trainer, "sglang:tp=4", gpus, layers=4)
         return time.process_time() - start
 
 
 def scaling():
     planned("fsdp", 4)  # so that imports don't flatter the ratio
     for trainer in ("megatron:tp=2,pp=2,ep=8,etp=1", "fsdp"):
-        few, many = planned(trainer, 64), planned(trainer, 640)
-        print(f"{trainer:32}64 GPUs {few:5.1f} s, 640 GPUs {many:5.1f} s: {many / few:4.1f}x (target 10)")
+        few, many = planned(trainer, 400), planned(trainer, 4000)
+        print(f"{trainer:32}400 GPUs {few:5.1f} s, 4000 {many:5.1f} s: {many / few:4.1f}x (target 10)")
 
 
 def growth():

@@ -1,7 +1,7 @@
 """Intersect an engine rank's layout with the trainer's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from heapq import heapify, heapreplace
 from itertools import chain
@@ -90,19 +90,18 @@ def divide(manifest: Manifest, pieces: list[Piece]) -> tuple[list[Part], list[Pa
 def choose(
     parts: list[Part], distance: Distance, reader: int, load: Counter[int], remote: Remote
 ) -> Iterator[tuple[int, Piece]]:
-    """For each part the nearest replica, then the one with the least `load`, to which its bytes are added."""
+    """For each part the nearest replica, then the one with the least `load`, to which its bytes are added.
+
+    Ties go round with `reader`, so that engine ranks which plan apart still spread out.
+    """
     for piece, _, nbytes, replicas in parts:
-        if (chosen := remote.get((piece.tensor, replicas[0][1].box))) is None:
-            distances = [distance(rank, source.view.buffer, piece.view.buffer) for rank, source in replicas]
-            chosen = min((replicas[n] for n in nearest(distances, reader)), key=lambda r: load[r[0]])
-        load[chosen[0]] += nbytes
-        yield chosen
-
-
-def nearest(distances: Sequence[int], reader: int) -> list[int]:
-    """Where the least ones are. The order goes round with `reader`, so ranks that plan apart spread out."""
-    turn, least = reader % len(distances), min(distances)
-    return [n for n in chain(range(turn, len(distances)), range(turn)) if distances[n] == least]
+        turn = reader % len(replicas)
+        rank, source = remote.get((piece.tensor, replicas[0][1].box)) or min(
+            replicas[turn:] + replicas[:turn],
+            key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
+        )
+        load[rank] += nbytes
+        yield rank, source
 
 
 def choose_remote(manifest: Manifest, near: Collection[int], host: int) -> Remote:

@@ -9,7 +9,7 @@ import numpy as np
 from changeover.layout.boxes import Box
 from changeover.layout.records import Layout
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import RemoteChooser, divide, nearest, wanted_pieces
+from changeover.plan.planner import RemoteChooser, divide, wanted_pieces
 
 
 class Traffic(NamedTuple):
@@ -22,6 +22,23 @@ class Traffic(NamedTuple):
     holds alone while another needs it."""
     absent: int
     """The most of the whole model that one host doesn't hold."""
+
+
+class _Group:
+    """The trainer ranks that hold the same box."""
+
+    def __init__(self, ranks: tuple[int, ...], per_host: int) -> None:
+        self._ranks, self._per_host = ranks, per_host
+        self._positions: dict[int, list[int]] = defaultdict(list)
+        for position, rank in enumerate(ranks):
+            self._positions[rank // per_host].append(position)
+        self.hosts = frozenset(self._positions)
+
+    def nearest(self, reader: int) -> list[int]:
+        """The one on the reader's GPU, or else those on its host, in the order in which it breaks ties."""
+        here = self._positions.get(reader // self._per_host, ())
+        ranks = [self._ranks[n] for n in sorted(here, key=lambda n: (n - reader) % len(self._ranks))]
+        return [reader] if reader in ranks else ranks
 
 
 def measure(
@@ -38,9 +55,7 @@ def measure(
     """Of each distinct part: its bytes, the hosts that hold it, and a bit for each rank that needs it."""
     count, chooser = -(-gpus // per_host), RemoteChooser(manifest)
     remote = [chooser.choose(range(h * per_host, (h + 1) * per_host), h) for h in range(count)]
-    groups: dict[tuple[int, ...], int] = {}
-    hosts: list[frozenset[int]] = []
-    """Each set of ranks that hold the same part has a number, and these are its hosts."""
+    groups: dict[tuple[int, ...], _Group] = {}
     spread: dict[tuple[str, Box], set[Box]] = defaultdict(set)
     """The parts of each box that several hosts hold."""
     for rank in range(tp):
@@ -48,26 +63,22 @@ def measure(
         unavoidable, choices = [0] * gpus, []
         for piece, box, nbytes, replicas in fixed + replicated:
             holders, held = tuple([holder for holder, _ in replicas]), (piece.tensor, replicas[0][1].box)
-            if (group := groups.setdefault(holders, len(groups))) == len(hosts):
-                hosts.append(frozenset(holder // per_host for holder in holders))
+            group = groups.get(holders) or groups.setdefault(holders, _Group(holders, per_host))
             _, _, takers = parts.get(key := (piece.tensor, box), (0, 0, 0))
-            parts[key] = nbytes, hosts[group], takers | 1 << rank
-            if len(hosts[group]) > 1:
+            parts[key] = nbytes, group.hosts, takers | 1 << rank
+            if len(group.hosts) > 1:
                 spread[held].add(box)
             if len(holders) > 1:
                 choices.append((held, group, nbytes))
             else:
                 unavoidable[holders[0]] += nbytes
         # The planner's `choose`, with the nearest replicas found once for a group and not for each part.
+        shared = {group for _, group, _ in choices}
         for reader in range(rank, gpus, tp):
-            host, load = reader // per_host, unavoidable.copy()
-            asked, load_of = remote[host].get, load.__getitem__
-            near = [
-                _nearest(holders, reader, per_host) if host in hosts[group] else []
-                for holders, group in groups.items()
-            ]
+            load, near = unavoidable.copy(), {group: group.nearest(reader) for group in shared}
+            asked, load_of = remote[reader // per_host], load.__getitem__
             for held, group, nbytes in choices:
-                load[far[0] if (far := asked(held)) else min(near[group], key=load_of)] += nbytes
+                load[min(ranks, key=load_of) if (ranks := near[group]) else asked[held][0]] += nbytes
             matrix[:, reader] = load
             advance()
 
@@ -95,11 +106,6 @@ def measure(
             wanted = sum(nbytes for nbytes, _, takers in found if here[host] & takers)
             across[remote[host][key][0] // per_host, host] += wanted
     return Traffic(matrix, across, max(needs + gives), max(lacks))
-
-
-def _nearest(holders: tuple[int, ...], reader: int, per_host: int) -> list[int]:
-    distances = [(rank != reader) + (rank // per_host != reader // per_host) for rank in holders]
-    return [holders[n] for n in nearest(distances, reader)]
 
 
 def by_host(matrix: np.ndarray, per_host: int) -> np.ndarray:

@@ -49,7 +49,7 @@ def _fsdp(model: Model, rank: int, size: int) -> Rank:
     def held(tensor: Tensor) -> list[Box]:
         length = tensor.spec.shape[0]
         if tensor.expert is not None:
-            return rows(tensor, 0, length if tensor.expert // -(-model.experts // size) == rank else 0)
+            return rows(tensor, 0, length) if tensor.expert // -(-model.experts // size) == rank else []
         return rows(tensor, rank * -(-length // size), (rank + 1) * -(-length // size))
 
     layout = _layout(((tensor, boxes) for tensor in model.tensors if (boxes := held(tensor))), "float32")
