@@ -17,9 +17,6 @@ class FlatSource(Source):
     def open(cls, model, hf_config, ignore):
         return cls(model, ignore) if type(model).__name__ == "FlatTrainer" else None
 
-    def tensors(self):
-        return self.model
-
     def layout(self, inventory):
         (flat,) = inventory.entries
         view, (length,) = flat.local.view, flat.shape

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from heapq import heapify, heapreplace
-from itertools import chain
 from typing import NamedTuple
 
 from changeover.errors import MismatchError
@@ -56,18 +55,25 @@ def plan(
 def sources_of(
     manifest: Manifest, pieces: list[Piece], distance: Distance, reader: int, remote: Remote
 ) -> Iterator[tuple[Piece, Box, int, Piece]]:
-    """Each part of each piece, with the trainer rank and the piece that it is read from."""
-    fixed, replicated = divide(manifest, pieces)
+    """Each part of each piece, with the trainer rank and the piece that it is read from.
+
+    Of a part's replicas that is the nearest, then the least loaded. Ties go round with `reader`, so that
+    engine ranks which plan apart still spread out.
+    """
     load: Counter[int] = Counter()
-    for part in fixed:
-        load[part.replicas[0][0]] += part.nbytes
-    chosen = chain((part.replicas[0] for part in fixed), choose(replicated, distance, reader, load, remote))
-    for (piece, box, _, _), (rank, source) in zip(fixed + replicated, chosen, strict=True):
+    for piece, box, nbytes, replicas in divide(manifest, pieces):
+        turn = reader % len(replicas)
+        given = remote.get((piece.tensor, replicas[0][1].box)) if len(replicas) > 1 else replicas[0]
+        rank, source = given or min(
+            replicas[turn:] + replicas[:turn],
+            key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
+        )
+        load[rank] += nbytes
         yield piece, box, rank, source
 
 
-def divide(manifest: Manifest, pieces: list[Piece]) -> tuple[list[Part], list[Part]]:
-    """The parts that one trainer rank holds, and those that several do."""
+def divide(manifest: Manifest, pieces: list[Piece]) -> list[Part]:
+    """The parts that one trainer rank holds, and then those that several do."""
     found: tuple[list[Part], list[Part]] = [], []
     unheld: dict[str, Box] = {}
     for piece in pieces:
@@ -84,24 +90,7 @@ def divide(manifest: Manifest, pieces: list[Piece]) -> tuple[list[Part], list[Pa
             f"no trainer rank holds {name}{show(box)}; call send() on every rank that holds a shard of it",
             tensors=unheld,
         )
-    return found
-
-
-def choose(
-    parts: list[Part], distance: Distance, reader: int, load: Counter[int], remote: Remote
-) -> Iterator[tuple[int, Piece]]:
-    """For each part the nearest replica, then the one with the least `load`, to which its bytes are added.
-
-    Ties go round with `reader`, so that engine ranks which plan apart still spread out.
-    """
-    for piece, _, nbytes, replicas in parts:
-        turn = reader % len(replicas)
-        rank, source = remote.get((piece.tensor, replicas[0][1].box)) or min(
-            replicas[turn:] + replicas[:turn],
-            key=lambda r: (distance(r[0], r[1].view.buffer, piece.view.buffer), load[r[0]]),
-        )
-        load[rank] += nbytes
-        yield rank, source
+    return found[0] + found[1]
 
 
 def choose_remote(manifest: Manifest, near: Collection[int], host: int) -> Remote:

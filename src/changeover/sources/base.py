@@ -24,7 +24,7 @@ Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor] | str | os.
 
 
 class Source(ABC):
-    """One trainer rank's weights. A subclass needs `open` and `tensors`, and most need `layout`.
+    """One trainer rank's weights. A subclass needs `open`, and most need `layout` or `tensors`.
 
     Every rank calls `open` once, `refresh` at the start of each send, and `learn` whenever it has to plan.
     """
@@ -47,9 +47,9 @@ class Source(ABC):
     def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> "Source | None":
         """None if the model is of another kind."""
 
-    @abstractmethod
     def tensors(self) -> Holder:
         """What holds this rank's memory, under any names. Another object than before means a new plan."""
+        return self.model
 
     def layout(self, inventory: Inventory) -> Layout:
         """Where the checkpoint's boxes lie in the inventory of `tensors()`. By default, names are its own."""

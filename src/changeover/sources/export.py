@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from changeover.errors import ChangeoverError, UnsupportedError, describe, some
 from changeover.layout.boxes import Box, Strides, TooScattered, dense_strides, locate, whole
-from changeover.layout.inventory import Holder, Inventory, matches
+from changeover.layout.inventory import Inventory, matches
 from changeover.layout.records import Layout, Piece, Spec, View, dtype_name
 from changeover.progress import progress
 from changeover.sources.base import Source
@@ -199,9 +199,6 @@ class ExportSource(Source):
     @classmethod
     def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> Source | None:
         return cls(model, ignore) if isinstance(model, Exported) else None
-
-    def tensors(self) -> Holder:
-        return self.model
 
     def layout(self, inventory: Inventory) -> Layout:
         return self.model.layout(inventory)

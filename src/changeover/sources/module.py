@@ -23,9 +23,6 @@ class ModuleSource(Source):
     def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> Source | None:
         return cls(model, ignore) if isinstance(model, nn.Module | Mapping) else None
 
-    def tensors(self) -> Holder:
-        return self.model
-
     def layout(self, inventory: Inventory) -> Layout:
         return checkpoint_layout(self.model, inventory)
 

@@ -59,9 +59,8 @@ def measure(
     spread: dict[tuple[str, Box], set[Box]] = defaultdict(set)
     """The parts of each box that several hosts hold."""
     for rank in range(tp):
-        fixed, replicated = divide(manifest, wanted_pieces(manifest, layout_of(rank)))
         unavoidable, choices = [0] * gpus, []
-        for piece, box, nbytes, replicas in fixed + replicated:
+        for piece, box, nbytes, replicas in divide(manifest, wanted_pieces(manifest, layout_of(rank))):
             holders, held = tuple([holder for holder, _ in replicas]), (piece.tensor, replicas[0][1].box)
             group = groups.get(holders) or groups.setdefault(holders, _Group(holders, per_host))
             _, _, takers = parts.get(key := (piece.tensor, box), (0, 0, 0))
@@ -72,7 +71,7 @@ def measure(
                 choices.append((held, group, nbytes))
             else:
                 unavoidable[holders[0]] += nbytes
-        # The planner's `choose`, with the nearest replicas found once for a group and not for each part.
+        # The planner's `sources_of`, with the nearest replicas found once for a group and not for each part.
         shared = {group for _, group, _ in choices}
         for reader in range(rank, gpus, tp):
             load, near = unavoidable.copy(), {group: group.nearest(reader) for group in shared}
