@@ -6,6 +6,7 @@ it is SGLang's own, and the trace is checked too. The model then has every tenso
 """
 
 import json
+import os
 import resource
 import socket
 import sys
@@ -44,6 +45,7 @@ def sglang():
 
     with socket.create_server(("127.0.0.1", 0)) as sock:
         sweep.RANKS, port = 1, sock.getsockname()[1]
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0"  # the lane's setting is for two ranks
     sweep.start(0, port)
     with tempfile.TemporaryDirectory() as folder:
         config = json.loads(PRESETS["deepseek-v3"].read_text()) | NARROW | sweep.DEEPSEEK
@@ -69,7 +71,7 @@ def main():
     copies = plan(manifest, pieces_for(manifest), lambda rank, *_: (rank > 0) + (rank >= PER_HOST), 0, remote)
     seconds, count = time.process_time() - start, sum(map(len, copies.values()))
     print(f"{len(message) / 1e6:.1f} MB of layouts; {count:,} copies from {len(copies)} ranks")
-    print(f"{seconds:.1f} s of a core (target 30)")
+    print(f"{seconds:.1f} s of a core (target 8)")
     print(f"The process peaks at {peak_gib():.2f} GiB, from {before:.2f} (target 2)")
 
 

@@ -1,6 +1,6 @@
 """Run the planner for every engine rank, and count the bytes between each pair of GPUs."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from changeover.layout.boxes import Box
 from changeover.layout.records import Layout
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import Distance, choose, choose_remote, divide, wanted_pieces
+from changeover.plan.planner import RemoteChooser, divide, wanted_pieces
 
 
 class Traffic(NamedTuple):
@@ -24,6 +24,23 @@ class Traffic(NamedTuple):
     """The most of the whole model that one host doesn't hold."""
 
 
+class _Group:
+    """The trainer ranks that hold the same box."""
+
+    def __init__(self, ranks: tuple[int, ...], per_host: int) -> None:
+        self._ranks, self._per_host = ranks, per_host
+        self._positions: dict[int, list[int]] = defaultdict(list)
+        for position, rank in enumerate(ranks):
+            self._positions[rank // per_host].append(position)
+        self.hosts = frozenset(self._positions)
+
+    def nearest(self, reader: int) -> list[int]:
+        """The one on the reader's GPU, or else those on its host, in the order in which it breaks ties."""
+        here = self._positions.get(reader // self._per_host, ())
+        ranks = [self._ranks[n] for n in sorted(here, key=lambda n: (n - reader) % len(self._ranks))]
+        return [reader] if reader in ranks else ranks
+
+
 def measure(
     manifest: Manifest,
     layout_of: Callable[[int], Layout],
@@ -36,31 +53,32 @@ def measure(
     matrix = np.zeros((gpus, gpus), dtype=np.int64)
     parts: dict[tuple[str, Box], tuple[int, frozenset[int], int]] = {}
     """Of each distinct part: its bytes, the hosts that hold it, and a bit for each rank that needs it."""
-    hosts: dict[tuple[int, ...], frozenset[int]] = {}
-    count = -(-gpus // per_host)
-    remote = [choose_remote(manifest, range(h * per_host, (h + 1) * per_host), h) for h in range(count)]
+    count, chooser = -(-gpus // per_host), RemoteChooser(manifest)
+    remote = [chooser.choose(range(h * per_host, (h + 1) * per_host), h) for h in range(count)]
+    groups: dict[tuple[int, ...], _Group] = {}
     spread: dict[tuple[str, Box], set[Box]] = defaultdict(set)
     """The parts of each box that several hosts hold."""
     for rank in range(tp):
-        fixed, replicated = divide(manifest, wanted_pieces(manifest, layout_of(rank)))
-        unavoidable: Counter[int] = Counter()
-        for part in fixed:
-            unavoidable[part.replicas[0][0]] += part.nbytes
-        for part in fixed + replicated:
-            holders = tuple([holder // per_host for holder, _ in part.replicas])
-            _, _, takers = parts.get(key := (part.piece.tensor, part.box), (0, 0, 0))
-            parts[key] = (
-                part.nbytes,
-                hosts.get(holders) or hosts.setdefault(holders, frozenset(holders)),
-                takers | 1 << rank,
-            )
-            if len(hosts[holders]) > 1:
-                spread[part.piece.tensor, part.replicas[0][1].box].add(part.box)
+        unavoidable, choices = [0] * gpus, []
+        for piece, box, nbytes, replicas in divide(manifest, wanted_pieces(manifest, layout_of(rank))):
+            holders, held = tuple([holder for holder, _ in replicas]), (piece.tensor, replicas[0][1].box)
+            group = groups.get(holders) or groups.setdefault(holders, _Group(holders, per_host))
+            _, _, takers = parts.get(key := (piece.tensor, box), (0, 0, 0))
+            parts[key] = nbytes, group.hosts, takers | 1 << rank
+            if len(group.hosts) > 1:
+                spread[held].add(box)
+            if len(holders) > 1:
+                choices.append((held, group, nbytes))
+            else:
+                unavoidable[holders[0]] += nbytes
+        # The planner's `sources_of`, with the nearest replicas found once for a group and not for each part.
+        shared = {group for _, group, _ in choices}
         for reader in range(rank, gpus, tp):
-            far = [(other != reader) + (other // per_host != reader // per_host) for other in range(gpus)]
-            load = unavoidable.copy()
-            deque(choose(replicated, _by_rank(far), reader, load, remote[reader // per_host]), maxlen=0)
-            matrix[list(load), reader] = list(load.values())
+            load, near = unavoidable.copy(), {group: group.nearest(reader) for group in shared}
+            asked, load_of = remote[reader // per_host], load.__getitem__
+            for held, group, nbytes in choices:
+                load[min(ranks, key=load_of) if (ranks := near[group]) else asked[held][0]] += nbytes
+            matrix[:, reader] = load
             advance()
 
     kinds: Counter[tuple[frozenset[int], int]] = Counter()
@@ -87,10 +105,6 @@ def measure(
             wanted = sum(nbytes for nbytes, _, takers in found if here[host] & takers)
             across[remote[host][key][0] // per_host, host] += wanted
     return Traffic(matrix, across, max(needs + gives), max(lacks))
-
-
-def _by_rank(distances: list[int]) -> Distance:
-    return lambda rank, source, target: distances[rank]
 
 
 def by_host(matrix: np.ndarray, per_host: int) -> np.ndarray:
