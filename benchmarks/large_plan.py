@@ -1,8 +1,9 @@
 """One engine rank's first contact with DeepSeek-V3 on 256 GPUs: python -m benchmarks.large_plan [--sglang]
 
-It decodes all trainer ranks' layouts, traces a loader, and plans its copies. By default the loader is the one
-that `changeover plan` describes, at full size on meta tensors. With --sglang, run in that lane's environment,
-it is SGLang's own, and the trace is checked too. The model then has every tensor, but narrow, and TP is 1.
+It unpacks the catalogue of the trainer's shards, traces a loader, and plans its copies. By default the loader
+is the one that `changeover plan` describes, at full size on meta tensors. With --sglang, run in that lane's
+environment, it is SGLang's own, and the trace is checked too. The model then has every tensor, but narrow,
+and TP is 1.
 """
 
 import json
@@ -14,16 +15,16 @@ import tempfile
 import time
 from pathlib import Path
 
-import msgspec
-
 from changeover.cli.bench.job import PRESETS
 from changeover.cli.layouts import parse_layout
 from changeover.cli.plan import engines, trainers
 from changeover.cli.plan.model import Model
-from changeover.layout.records import Layout
+from changeover.plan.catalogue import Holder, pack, unpack
 from changeover.plan.manifest import Manifest
-from changeover.plan.planner import choose_remote, plan, wanted_pieces
+from changeover.plan.planner import wanted_pieces
+from changeover.plan.reads import Reader, plan_reads
 from changeover.sync.destination import Destination
+from changeover.transports.base import routes
 
 GPUS, PER_HOST = 256, 8
 NARROW = {
@@ -64,13 +65,18 @@ def peak_gib():
 def main():
     model, pieces_for = sglang() if "--sglang" in sys.argv else described()
     trainer = parse_layout("megatron:pp=16,ep=16,first=4,last=1", trainers.KINDS, "", GPUS)
-    message = msgspec.msgpack.encode([rank.layout for rank in trainers.ranks_of(model, trainer, GPUS)])
+    layouts, gpus = [rank.layout for rank in trainers.ranks_of(model, trainer, GPUS)], map(str, range(GPUS))
+    buffers = [1 + max(piece.view.buffer for piece in layout.pieces) for layout in layouts]
+    holders = [Holder.of([(gpu, True)] * count, {}, None) for gpu, count in zip(gpus, buffers, strict=True)]
+    message = pack(Manifest.of(layouts), holders, [{}] * GPUS)
+    del layouts
     before, start = peak_gib(), time.process_time()
-    manifest = Manifest.of(msgspec.msgpack.decode(message, type=list[Layout]))
-    remote = choose_remote(manifest, range(PER_HOST), 0)
-    copies = plan(manifest, pieces_for(manifest), lambda rank, *_: (rank > 0) + (rank >= PER_HOST), 0, remote)
+    pieces = pieces_for((catalogue := unpack(message)).manifest)
+    near, devices = {n: str(n) for n in range(PER_HOST)}, ["0"] * (1 + max(p.view.buffer for p in pieces))
+    reader = Reader(0, 0, devices, near, {(gpu, "0") for gpu in near.values()})
+    copies, _ = plan_reads(catalogue, reader, routes().values(), pieces)
     seconds, count = time.process_time() - start, sum(map(len, copies.values()))
-    print(f"{len(message) / 1e6:.1f} MB of layouts; {count:,} copies from {len(copies)} ranks")
+    print(f"A catalogue of {len(message) / 1e6:.2f} MB; {count:,} copies in {len(copies)} lanes")
     print(f"{seconds:.1f} s of a core (target 8)")
     print(f"The process peaks at {peak_gib():.2f} GiB, from {before:.2f} (target 2)")
 

@@ -8,7 +8,6 @@ from changeover.errors import MismatchError
 from changeover.layout.records import Layout, Piece, Spec, View
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import choose_remote, plan, wanted_pieces
-from changeover.plan.routes import Topology
 from tests.support.processes import fails
 
 
@@ -94,23 +93,3 @@ def test_readers_on_one_host_ask_the_same_remote_replica_whatever_they_need():
     assert sorted(everything.values()) == [0, 0, 1, 1, 2, 2]
     assert asked(5, [rows("w4", 2, 2, 0)]) == {"w4": everything["w4"]}
     assert set(asked(0, [rows(f"w{n}", 0, 8, n) for n in range(6)], near=[2]).values()) == {2}
-
-
-def test_routes_on_a_host_where_some_gpus_are_hidden():
-    seen = Topology(frozenset([("A", "A"), ("B", "A")]), {0: "C", 1: "A", 2: "B"}, frozenset([4]))
-    assert seen.choose(1, "A", "A", True) == seen.choose(2, "B", "A", True) == "direct"
-    assert seen.choose(2, "B", "A", False) == "staged"
-    assert seen.choose(0, "C", "A", True) == "relay", "a ring on an unseen GPU is no fallback"
-    assert seen.choose(3, "C", "A", True) == "host", "rank 3 shares its GPU, so is in no communicator"
-    assert Topology(seen.reach, {0: "C", 2: "B"}).choose(0, "C", "A", True) == "host"
-    assert seen.choose(4, "cpu", "cpu", True) == "network"
-    nearest_first = [
-        (1, "A", "A", True),
-        (2, "B", "A", True),
-        (2, "B", "A", False),
-        (0, "C", "A", True),
-        (0, "cpu", "A", True),
-        (4, "D", "A", True),
-    ]
-    distances = [seen.distance(*ends) for ends in nearest_first]
-    assert distances == sorted(set(distances))

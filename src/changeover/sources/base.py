@@ -4,9 +4,7 @@ To support another kind of trainer, put a file with a subclass of `Source` into 
 imports every file here, so none may import a trainer's package before it is given one of its objects.
 """
 
-import importlib
 import os
-import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -14,10 +12,10 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-import changeover.sources
 from changeover.errors import ChangeoverError
 from changeover.layout.inventory import Holder, Inventory
 from changeover.layout.records import Layout
+from changeover.plugins import import_all
 from changeover.sources.shards import Shards
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor] | str | os.PathLike[str]
@@ -72,8 +70,7 @@ class Source(ABC):
 
 def open_source(model: Model, hf_config: Any, ignore: Sequence[str], among: type[Source] = Source) -> Source:
     """The most specific source that takes the model, of `among` and its subclasses."""
-    for module in pkgutil.iter_modules(changeover.sources.__path__, "changeover.sources."):
-        importlib.import_module(module.name)
+    import_all("changeover.sources")
     kinds = sorted(_family(among), key=lambda kind: (-kind.precedence, -len(kind.__mro__)))
     source = next(filter(None, (kind.open(model, hf_config, ignore) for kind in kinds)), None)
     if source is None:
