@@ -1,5 +1,5 @@
 # Source this, from the repository's root, to run SGLang on a CPU with no compiled kernels and only loopback.
-export PYTHONPATH="$PWD/tests/lanes/sglang/standins:$PWD/tests/lanes/sglang/standins/cpu:$PWD"
+export PYTHONPATH="$PWD/tests/lanes/sglang/standins:$PWD/tests/lanes/sglang/standins/cpu:$PWD${PYTHONPATH:+:$PYTHONPATH}"
 export SGLANG_USE_CPU_ENGINE=1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
 export SGLANG_CPU_OMP_THREADS_BIND='0|1' OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 HF_HUB_DISABLE_TELEMETRY=1
 export TQDM_DISABLE=1
