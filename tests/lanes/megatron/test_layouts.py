@@ -69,9 +69,12 @@ CASES = {
     "fused names with MLA": ("deepseek", 4, {"pp": 2, "ep": 2, "fused_names": True}, (1,)),
     "context and data parallel": ("qwen2.5", 4, {"cp": 2}, (2,)),
 }
+USUAL = ["virtual stages", "tied across stages", "fused names"]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in USUAL else pytest.mark.long) for case in CASES]
+)
 def test_exact(tmp_path, case):
     shape, ranks, layout, engines = CASES[case]
     folders, address = [save(shape, tmp_path / str(v), v) for v in VERSIONS], tmp_path / "address"

@@ -51,7 +51,9 @@ def their_logprobs(url):
     return torch.tensor([logprob for logprob, _, _ in answer["meta_info"]["input_token_logprobs"][1:]])
 
 
-@pytest.mark.parametrize("shape", CASES)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(shape, marks=[] if shape == "qwen3-moe" else pytest.mark.long) for shape in CASES]
+)
 def test_three_trained_versions_are_exact_and_agree_on_logits(tmp_path, monkeypatch, shape):
     settings, ranks, layout, tp = CASES[shape]
     folder = save(shape, tmp_path / "model", **settings)
