@@ -124,13 +124,17 @@ def environment(folder, engine="sglang"):
 
 def train(folder, overrides, seconds=900, within=(HERE / "isolated",), on_cpu=True, **variables):
     """Each step's metrics. The job's output is in `folder`/log."""
-    overrides = {"trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder} | overrides
+    overrides = {
+        "trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder,
+        # Through Ray, because workers on a cluster that is already running don't inherit our environment.
+        "+ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH": folder / "metrics.jsonl",
+    } | overrides  # fmt: skip
     command = [*within, sys.executable, "-m", "verl.trainer.main_ppo"]
     command += [f"{name}={value}" for name, value in overrides.items()]
     variables = (
         environment(folder, overrides[f"{ROLLOUT}.name"]) if on_cpu else os.environ | CONFINED
     ) | variables
-    variables |= {"ISOLATED_SECONDS": str(seconds), "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl")}
+    variables |= {"ISOLATED_SECONDS": str(seconds)}
     if on_cpu and overrides[f"{ROLLOUT}.tensor_model_parallel_size"] == 1:
         variables["SGLANG_CPU_OMP_THREADS_BIND"] = "0"  # it wants exactly one entry for each rank
     if overrides.get("model_engine") == "megatron":

@@ -1,4 +1,4 @@
-"""Whole verl jobs that CI has no time for. `tests/lanes/verl/run` installs what they need, and runs them."""
+"""Whole verl jobs for `.ci/lane verl --all`. `tests/lanes/verl/run` installs for them, and runs them."""
 
 import json
 import os
@@ -169,6 +169,7 @@ def test_two_hosts(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     for path in variables["PYTHONPATH"].split(":"):
         monkeypatch.syspath_prepend(path)
+    monkeypatch.chdir(tmp_path)  # Ray's workers start in their node's working directory
     job = {name: value for name, value in USUAL.items() if "ray_init" not in name} | jobs.tiny_inputs(
         tmp_path
     )
