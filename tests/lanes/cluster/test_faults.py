@@ -18,6 +18,7 @@ TIMEOUT = 2
 SMALL = {"staging_bytes": 16384, "timeout": TIMEOUT}
 ENGINE_PHASES = ["Begin", "Offers", "Schedule", "Keys", "Go", "midway"]
 TRAINER_PHASES = ["Begin", "Describe", "Pool", "Schedule", "Keys", "Go", "midway"]
+USUAL_PHASES = ["Schedule", "midway"]
 SIGNALS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 
 
@@ -46,7 +47,10 @@ def unharmed_or_broken(replica, version):
 
 
 @SIGNALS
-@pytest.mark.parametrize("phase", ENGINE_PHASES)
+@pytest.mark.parametrize(
+    "phase",
+    [pytest.param(phase, marks=[] if phase in USUAL_PHASES else pytest.mark.long) for phase in ENGINE_PHASES],
+)
 def test_a_replica_that_loses_a_rank_fails_alone_and_comes_back(cluster, phase, how):
     """The lost rank also receives for the other replica. The fifth engine process is its replacement."""
     address, meet, again = address_on(cluster.hosts[0]), barrier(7), barrier(6)
@@ -79,7 +83,13 @@ def test_a_replica_that_loses_a_rank_fails_alone_and_comes_back(cluster, phase, 
 
 
 @SIGNALS
-@pytest.mark.parametrize(("phase", "culprit"), [*((phase, 1) for phase in TRAINER_PHASES), ("midway", 0)])
+@pytest.mark.parametrize(
+    ("phase", "culprit"),
+    [
+        pytest.param(phase, culprit, marks=[] if phase in USUAL_PHASES else pytest.mark.long)
+        for phase, culprit in [*((phase, 1) for phase in TRAINER_PHASES), ("midway", 0)]
+    ],
+)
 def test_a_lost_trainer_rank_is_named_everywhere_and_its_successor_resumes(cluster, phase, culprit, how):
     first, second, third = cluster.hosts
     address, meet, again = address_on(first), barrier(5), barrier(4)

@@ -40,7 +40,10 @@ def grpo(ray, folder, options):
 
 @pytest.mark.parametrize(
     ("options", "routes", "replicas"),
-    [("--trainer fsdp:dp=2", {"direct", "network"}, 2), ("--trainer fsdp:dp=1 --separate 1", {"network"}, 1)],
+    [
+        ("--trainer fsdp:dp=2", {"direct", "network"}, 2),
+        pytest.param("--trainer fsdp:dp=1 --separate 1", {"network"}, 1, marks=pytest.mark.long),
+    ],
     ids=["colocated", "separate"],
 )
 def test_grpo_trains_on_two_nodes(ray, nodes, project, options, routes, replicas):  # noqa: F811
