@@ -6,6 +6,7 @@ is the worst case. One rank of each kind also runs the real planner, to count wh
 
 import argparse
 import multiprocessing
+import os
 import resource
 import secrets
 import socket
@@ -53,7 +54,8 @@ def connect_ranks(job, port, loop):
     return nodes, time.pthread_getcpuclockid(thread.ident)
 
 
-def simulate(options, port, pipe):
+def simulate(options, port, pipe, cores):
+    os.sched_setaffinity(0, cores)
     job, loop = Job(options.ranks, options.tensors), EventLoop(TIMEOUT)
     (nodes, relay_clock), seen, relay_seconds = connect_ranks(job, port, loop), {}, []
     pipe.send("started")
@@ -144,9 +146,11 @@ def main():
     address.listen(0)
     waits = Waits(address.loop, "trainer rank 0", "TIMEOUT")
     coordinator = Coordinator(waits, Membership(waits, job.ranks, job.ranks, str(address)), verify=True)
+    own, *others = os.sched_getaffinity(0)  # the other hosts mustn't take the coordinator's core
+    os.sched_setaffinity(0, [own])
     pipe, theirs = multiprocessing.Pipe()
     ranks = multiprocessing.get_context("fork").Process(
-        target=simulate, args=(options, port, theirs), daemon=True
+        target=simulate, args=(options, port, theirs, others or [own]), daemon=True
     )
     ranks.start()
     assert pipe.poll(TIMEOUT) and pipe.recv() == "started"

@@ -38,17 +38,17 @@ def layout(tensors, index, parts, *, engine):
 
 
 class Job:
-    """As many trainer ranks as engine ranks, on hosts of their own. Nodes are the former, then the latter."""
+    """As many trainer ranks as engine ranks. Nodes are the former, then the latter."""
 
-    def __init__(self, ranks, tensors):
-        self.ranks, self.tensors = ranks, tensors
+    def __init__(self, ranks, tensors, separate=True):
+        self.ranks, self.tensors, self.gpus = ranks, tensors, ranks * (1 + separate)
         self.engine_layout = cache(lambda rank: layout(tensors, rank, TP, engine=True))
 
     def host(self, node):
-        return f"{node // PER_HOST:016x}"
+        return f"{node % self.gpus // PER_HOST:016x}"
 
     def gpu(self, node):
-        return f"GPU-{node * 0x9E3779B97F4A7C15F39CC0605CEDC835 % (1 << 128):032x}"
+        return f"GPU-{node % self.gpus * 0x9E3779B97F4A7C15F39CC0605CEDC835 % (1 << 128):032x}"
 
     def contact(self, node):
         return m.Contact(
@@ -89,7 +89,7 @@ class Job:
         return m.Done()
 
     def streams(self, rank, request):
-        """One feed to each engine host, on the rank's rail."""
+        """One feed to each other host with engines, on the rank's rail."""
         hosts = {}
         for reader, placement in request.readers.items():
             hosts.setdefault(placement.host, []).append(reader)
@@ -97,8 +97,10 @@ class Job:
             piece.box[0][1] * (piece.box[1][1] if piece.box[1:] else 1) for piece in self._shard().pieces
         )
         nbytes -= nbytes % 16
+        far = [on for host, on in hosts.items() if host != self.host(rank)]
         return [
-            Stream(nbytes, "gpu", rank, self.ranks + on[rank % len(on)], tuple(on)) for on in hosts.values()
+            Stream(nbytes, "gpu", rank, (self.ranks + on[rank % len(on)]) % self.gpus, tuple(on))
+            for on in far
         ]
 
     @cache  # noqa: B019

@@ -29,6 +29,7 @@ _MAX_HELLO_BYTES = 4096
 _MAX_STRANGERS = 256
 _STRANGER_SECONDS = 10
 _MAX_RELAYED = 4096
+_CROWD = 64
 _NONSENSE = (msgspec.DecodeError, RecursionError, UnicodeError, struct.error)
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
@@ -170,6 +171,11 @@ class EventLoop(Network):
             self._limit_strangers()
         for key, _ in self._selector.select(seconds):
             key.data()
+
+    def linger(self, awaited: int) -> None:
+        """Waking up costs more than reading a message does, so let a crowd's messages pile up."""
+        if awaited > _CROWD:
+            time.sleep(min(awaited * 1e-5, 0.01))
 
     def drop(self, peer: Peer) -> None:
         if isinstance(peer, Relayed) and not peer.gone and not peer.relay.gone:

@@ -114,6 +114,7 @@ class Membership:
             changed = self._update([peer for peer in news if peer.gone or peer not in self._known])
             # Thousands of ranks report one by one, so look at all only when that may end the meeting.
             if pending and not changed and sweeps == waits.sweeps:
+                network.linger(len(pending))
                 return None
             sweeps = waits.sweeps
             present = self._present()

@@ -14,6 +14,18 @@ class Peer:
     """Each message carries a *turn*: the number of the send() or receive() that it belongs to, counted by
     the side that connected. So what is left over from a failed sync can't be taken for part of the next."""
 
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "accepted",
+        "gone",
+        "heard",
+        "hello",
+        "inbox",
+        "ready",
+        "turn",
+        "worked",
+    )
     trusted = True
     """It has shown that it has the token, or needs none."""
     remote = False
@@ -122,6 +134,9 @@ class Network(ABC):
         if not heartbeat:
             self.news.update(peers)
         self.alarms += isinstance(message, Failed | Stranded)
+
+    def linger(self, awaited: int) -> None:  # noqa: B027
+        """Before a `pump`, in a wait that can't end until so many more peers have spoken."""
 
     def drop(self, peer: Peer) -> None:
         peer.gone = peer.gone or "has been disconnected"

@@ -218,6 +218,7 @@ class Waits:
                         yield peer, answer
                 if not waiting:
                     return
+                self.network.linger(len(waiting))
                 self.idle(0 if news else None)
                 due, sweeps = list(news if sweeps == self.sweeps else waiting), self.sweeps
         finally:
