@@ -40,13 +40,13 @@ TIMEOUT, TOKEN, LOOPBACK = 600.0, secrets.token_hex(), "127.0.0.1"
 def connect_ranks(job, port, loop):
     """Each host gets a relay. The last one's is a thread here, so that its CPU time can be read."""
     nodes, hello = {}, m.encode(m.Hello(m.PROTOCOL, "relay"))
-    for first in range(0, 2 * job.ranks, PER_HOST):
+    for first in range(0, job.gpus, PER_HOST):
         name = f"\0changeover-{secrets.token_hex(12)}"
         listener = sockets.listening(socket.socket(socket.AF_UNIX), name)
-        for node in range(max(first, 1), first + PER_HOST):
+        for node in (n for n in range(1, 2 * job.ranks) if job.host(n) == job.host(first)):
             nodes[peer := loop.add(sockets.connect_unix(name), "the coordinator")] = node
             peer.send(job.hello(node, TIMEOUT))
-        if first + PER_HOST < 2 * job.ranks:
+        if first + PER_HOST < job.gpus:
             with listener:
                 relay.start(listener, LOOPBACK, port, TIMEOUT, TOKEN.encode(), hello)
     last = relay.Relay(listener, sockets.connect_tcp(LOOPBACK, port, TIMEOUT), TOKEN.encode(), hello)
@@ -56,7 +56,7 @@ def connect_ranks(job, port, loop):
 
 def simulate(options, port, pipe, cores):
     os.sched_setaffinity(0, cores)
-    job, loop = Job(options.ranks, options.tensors), EventLoop(TIMEOUT)
+    job, loop = Job(options.ranks, options.tensors, options.separate), EventLoop(TIMEOUT)
     (nodes, relay_clock), seen, relay_seconds = connect_ranks(job, port, loop), {}, []
     pipe.send("started")
     for _ in range(options.steps + 1):
@@ -103,6 +103,7 @@ def trainer_rank(job, request):
     lanes = {
         Lane(n, 0, 0, "network", job.gpu(0), one.gpu, stream_bytes(wanted[n % TP])): wanted[n % TP]
         for n, one in request.readers.items()
+        if one.host != job.host(0)
     }
     start = time.process_time()
     feeds = Cluster(request.trainers, request.readers).feeds(lanes, {}, rails=request.rails)
@@ -138,11 +139,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("ranks", 1024), ("tensors", 700), ("steps", 9)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--separate", action="store_true", help="give the engines hosts of their own")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, 2 * resource.getrlimit(resource.RLIMIT_NOFILE)[1:])
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
-    job, address = Job(options.ranks, options.tensors), Tcp(f"tcp://:{port}", TIMEOUT, TOKEN)
+    job, address = (
+        Job(options.ranks, options.tensors, options.separate),
+        Tcp(f"tcp://:{port}", TIMEOUT, TOKEN),
+    )
     address.listen(0)
     waits = Waits(address.loop, "trainer rank 0", "TIMEOUT")
     coordinator = Coordinator(waits, Membership(waits, job.ranks, job.ranks, str(address)), verify=True)
@@ -167,10 +172,7 @@ def main():
     ranks.join(TIMEOUT)
     address.close()
 
-    print(
-        f"{job.ranks} trainer ranks and {job.ranks} engine ranks, {job.tensors} tensors, {PER_HOST} ranks a "
-        "host"
-    )
+    print(f"{job.ranks} ranks on each side, {job.tensors} tensors, {job.gpus // PER_HOST} hosts")
     print(f"The catalogue of {job.ranks * job.tensors:,} shards takes {len(request.catalogue):,} bytes")
     print("To plan (target: 100 MB from any process)")
     planners = {"the coordinator": costs[0][::-1]}

@@ -67,7 +67,7 @@ class Membership:
             replica.member = False
 
     def meet(self) -> Meeting:
-        present = self._wait()
+        present, self._rerouted = self._wait(), {}
         late = [r for r in self._replicas.values() if r.member and r not in present]
         absences = [self._absence(replica) for replica in late]
         faults = self._absent_trainers()

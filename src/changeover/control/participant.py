@@ -69,7 +69,7 @@ class Participant:
                 return peer
             elif head is not None or peer.gone:
                 lost = self._leave(peer, rerouted=head is not None) or lost
-            if peer is not None and peer.heard > peer.made:
+            if peer is not None and peer.trusted and peer.heard > peer.made:
                 since = max(since, peer.heard)
             if waits.now() - since > waits.timeout:
                 cause = f"{lost}no Sender appeared"

@@ -99,6 +99,7 @@ class Waits:
             _log.debug("%s: %s begins", self.name, phase)
         if phase == "meet":
             self.network.wake()
+        if phase == "idle":  # a failed task may hold a ring
             self._tasks, self._warned = (), set()
         if phase in ("meet", "check"):
             self._started = now
@@ -106,7 +107,7 @@ class Waits:
         self._next_notice = now + self._notice_seconds
 
     def status(self) -> Status:
-        figures = [task.progress for task in self._tasks] if self._phase != "idle" else []
+        figures = [task.progress for task in self._tasks]
         return Status(
             phase=self._phase,
             seconds=self.now() - self._began,

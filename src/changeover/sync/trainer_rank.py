@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec import msgpack
 
 from changeover.control import messages as m
 from changeover.control.address import Address
 from changeover.control.waits import PlanCut, Waits, out_of_turn
 from changeover.errors import ChangeoverError, Fault
+from changeover.layout.records import Layout
 from changeover.memory.chunk import Chunk, chunks_at
 from changeover.memory.devices import Devices
 from changeover.plan.catalogue import Holder
@@ -198,7 +200,9 @@ class TrainerRank:
             if device not in self._probes:
                 self._probes[device] = make_probe(device)
         layout = source.layout.without_absent() if settings.rank else source.layout
-        self._digest = m.digest(layout)
+        self._digest = m.digest(
+            msgpack.decode(m.encode(layout), type=Layout)
+        )  # as the coordinator should get it
         places = [
             (names.get(device, HOST), buffer in shareable) for buffer, device in enumerate(source.devices)
         ]
