@@ -17,7 +17,7 @@ from tests.support.toy import Toy
 @pytest.fixture
 def toys(monkeypatch, tmp_path):
     found = {"http://127.0.0.1:1": Toy(), "http://127.0.0.1:2": Toy()}
-    monkeypatch.setattr(engines, "channel_to", found.__getitem__)
+    monkeypatch.setattr(engines, "channel_to", lambda url, timeout: found[url])
     monkeypatch.chdir(tmp_path)
     return list(found.values())
 
@@ -67,10 +67,10 @@ def truncate(folder):
     [
         ({}, truncate, "model-1.safetensors is truncated"),
         ({}, lambda folder: (folder / "model-0.safetensors").unlink(), "can't read new/model-0.safetensors"),
-        ({"tower_weight": None}, str, "tower.weight"),
+        ({"tower_weight": None}, str, "tower.weight; send what is missing, or list it in --frozen if"),
         ({"tower_weight": torch.ones(2, 3)}, str, "tower.weight"),
         ({"tower_weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}, str, "isn't quantised"),
-        ({"other_weight": torch.ones(2)}, str, "other.weight"),
+        ({"other_weight": torch.ones(2)}, str, "doesn't need in --ignore"),
     ],
 )
 def test_a_bad_checkpoint_leaves_the_old_weights_serving(

@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from changeover.engines.local.channel import Crash, meet_parent
+from changeover.errors import Fault, MismatchError
 
 
 class Order(msgspec.Struct, tag=True):
@@ -14,13 +15,13 @@ class Order(msgspec.Struct, tag=True):
 
 
 def main():
-    channel, seat = meet_parent(Order)
+    channel, placement = meet_parent(Order)
     while order := channel.receive():
-        match order.what if order.rank == seat.rank else "":
+        match order.what if order.rank == placement.rank else "":
             case "exit":
                 os._exit(3)
             case "crash":
-                channel.send(Crash("out of luck"))
+                channel.send(Crash(Fault.of(MismatchError("out of luck", tensors=["a", "b"]))))
             case "hang":
                 time.sleep(600)
             case _:

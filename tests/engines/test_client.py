@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from changeover import ChangeoverError, Sender, connect
-from changeover.engines.base.client import EngineClient
+from changeover import ChangeoverError, PeerLostError, Sender, TimedOutError, connect
+from changeover.engines.base.client import Background, EngineClient
+from changeover.engines.base.http import Server
 from changeover.engines.base.messages import LinkConfig, decode_command
 from changeover.engines.base.replicas import Replicas
 from changeover.engines.dispatch import adapt
@@ -164,3 +165,16 @@ def test_servers_that_cannot_be_driven(tmp_path, monkeypatch):
     with socket.socket() as unheard, pytest.raises(ChangeoverError, match="can't be reached"):
         unheard.bind(("127.0.0.1", 0))
         adapt(f"http://127.0.0.1:{unheard.getsockname()[1]}")
+
+
+def test_a_silent_server_has_the_links_timeout_and_closing_ends_a_wait_for_it():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = Server(url)
+        waiting = Background(lambda: server.get("/", None))
+        with listener.accept()[0] as accepted:
+            accepted.recv(1)
+            server.close()
+            assert waiting.join(30) and isinstance(waiting.exception(), PeerLostError)
+        with pytest.raises(TimedOutError, match=r"in 0.2 s; .* connect\(timeout=...\), which is 0.2 s$"):
+            connect({}, url, timeout=0.2)

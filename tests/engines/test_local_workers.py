@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from changeover.engines.local.workers import Workers
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, MismatchError
 from tests.engines.echo_worker import Order
 
 MODULE = "tests.engines.echo_worker"
@@ -55,6 +55,14 @@ def test_a_failure_names_the_rank_and_ends_the_rest(workers, what, message):
     assert not any(map(running, workers.pids))
     with pytest.raises(ChangeoverError, match=message):
         workers.send(Order("hello"), 60)
+
+
+def test_a_crash_keeps_its_kind_and_tensors(workers):
+    workers.send(Order("crash", rank=1), 60)
+    with pytest.raises(MismatchError) as caught:
+        while True:
+            workers.next([1], 60)
+    assert (caught.value.ranks, caught.value.tensors) == (("engine rank 1",), ("a", "b"))
 
 
 def test_sending_to_a_stopped_worker_has_a_deadline(workers):

@@ -278,15 +278,15 @@ def test_nobody_proceeds_before_a_slow_rank_and_a_dead_engine_frees_the_trainer(
             tag.Sleep.finish = slowly
         else:
             engine._phases.clear()
-            wake = link._engine.wake_weights
-            link._engine.wake_weights = lambda: (stall("mapped"), wake())
+            wake = link._trainers.engine.wake_weights
+            link._trainers.engine.wake_weights = lambda: (stall("mapped"), wake())
         with link.rollout() as report:
             if rank == 0:
                 stall("freed")
         tag.Sleep.finish = finish
         starts = {f"trainer {phase.name}": phase.start for phase in report.phases}
         if rank == 0:
-            del link._engine.wake_weights
+            del link._trainers.engine.wake_weights
             for _, phase in engine._phases:
                 starts[phase.name] = min(phase.start, starts.get(phase.name, phase.start))
 
@@ -323,9 +323,9 @@ def test_the_trainer_and_the_kv_cache_are_never_resident_together(tmp_path):
         engine = changeover.LocalEngine(tmp_path, device="cpu", kv_cache_bytes=int(60 * unit))
         link = changeover.connect(model, engine, offload=[])
         for name in ("sleep", "wake_weights", "restore", "wake_cache"):
-            real = getattr(link._engine, name)
+            real = getattr(link._trainers.engine, name)
             setattr(
-                link._engine,
+                link._trainers.engine,
                 name,
                 lambda real=real: (samples.append(memfds()), real(), samples.append(memfds())),
             )

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from packaging.version import Version
 
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, UnsupportedError, describe
 
 
 def require(library: str, oldest: str, feature: str, remedy: str) -> None:
@@ -14,4 +14,4 @@ def require(library: str, oldest: str, feature: str, remedy: str) -> None:
     except ImportError as error:
         raise ChangeoverError(f"{needs} ({describe(error)}). {remedy}") from None
     if Version(installed) < Version(oldest):
-        raise ChangeoverError(f"{needs}, and {installed} is installed. {remedy}")
+        raise UnsupportedError(f"{needs}, and {installed} is installed. {remedy}")

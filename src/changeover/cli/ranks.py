@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from changeover.engines.local.channel import Channel, Crash, Seat, meet_parent
+from changeover.engines.local.channel import Channel, Crash, Placement, meet_parent
 from changeover.engines.local.workers import Workers
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, Fault
 
 if TYPE_CHECKING:
     import torch
@@ -54,7 +54,8 @@ class Ranks:
     """Starts `function` ("module:name") on `size` ranks at once. Leaving the `with` block ends them.
 
     `device` is "cpu", "cuda" (GPUs dealt out in turn, shared if too few), one name for each rank, or None
-    for GPUs if there are any. `timeout` limits each collective, and the time between events.
+    for GPUs if there are any. `timeout` limits each collective, and the time between events. `setting`
+    is how the user changes it.
     """
 
     def __init__(
@@ -66,18 +67,19 @@ class Ranks:
         device: str | Sequence[str] | None = None,
         timeout: float = 600,
         role: str = "trainer",
+        setting: str = "--timeout",
     ) -> None:
         devices = device if device is None or isinstance(device, str) else list(device)
         start = _Start(function, msgspec.Raw(msgspec.json.encode(job)), devices, timeout)
         self._running = set(range(size))
-        self._timeout = timeout
+        self._timeout, self._setting = timeout, setting
         self._workers = Workers("changeover.cli.ranks", size, _Event | _Finished, role)
-        self._workers.send(start, timeout)
+        self._workers.send(start, timeout, setting)
 
     def events(self, kind: Any) -> Iterator[Any]:
         """Each event, decoded as `kind`, until all ranks have returned. Raises if one of them fails."""
         while self._running:
-            rank, message = self._workers.next(self._running, self._timeout)
+            rank, message = self._workers.next(self._running, self._timeout, self._setting)
             if isinstance(message, _Finished):
                 self._running.remove(rank)
             else:
@@ -90,13 +92,13 @@ class Ranks:
         self._workers.close()
 
 
-def _run(channel: Channel, seat: Seat, start: _Start) -> None:
+def _run(channel: Channel, placement: Placement, start: _Start) -> None:
     from changeover.engines.local.group import join_group, take_device
 
     # The parent removes this directory however the ranks end.
-    tempfile.tempdir = seat.directory
-    devices = take_device(seat, start.device)
-    join_group(seat, devices, start.timeout)
+    tempfile.tempdir = placement.directory
+    devices = take_device(placement, start.device)
+    join_group(placement, devices, start.timeout)
     module, _, name = start.function.partition(":")
     function = getattr(importlib.import_module(module), name)
     job = msgspec.json.decode(start.job, type=typing.get_type_hints(function)["job"])
@@ -104,17 +106,17 @@ def _run(channel: Channel, seat: Seat, start: _Start) -> None:
     def report(event: msgspec.Struct) -> None:
         channel.send(_Event(msgspec.Raw(msgspec.json.encode(event))))
 
-    function(Rank(seat.rank, seat.size, devices[seat.rank], report), job)
+    function(Rank(placement.rank, placement.size, devices[placement.rank], report), job)
 
 
 def _serve() -> None:
-    channel, seat = meet_parent(_Start)
+    channel, placement = meet_parent(_Start)
     try:
-        _run(channel, seat, channel.receive())
+        _run(channel, placement, channel.receive())
     except Exception as error:
         if not isinstance(error, ChangeoverError):
             traceback.print_exc()
-        channel.send(Crash(describe(error)))
+        channel.send(Crash(Fault.of(error)))
     else:
         channel.send(_Finished())
     # Leaving now would break the collectives that slower ranks are still in, and hide the first cause.

@@ -7,6 +7,7 @@ from typing import Any
 from changeover.engines.base.messages import InFlight
 from changeover.engines.dispatch import adapt
 from changeover.sync.link import Link
+from changeover.sync.offloader import TrainerOffloader
 
 
 def connect(
@@ -14,7 +15,7 @@ def connect(
     engine: Any,
     *,
     optimizer: Any = None,
-    offload: Iterable[Any] | None = None,
+    offload: Iterable[Any] | TrainerOffloader | None = None,
     timeout: float = 60,
     verify: bool = True,
     ignore: Sequence[str] = (),
@@ -26,6 +27,7 @@ def connect(
     address: str | None = None,
     token: str | None = None,
     staging_bytes: int | None = None,
+    group: Any = None,
 ) -> Link:
     """Link a trainer's `model` to its engines. Nothing moves until the first sync or rollout.
 
@@ -35,6 +37,9 @@ def connect(
     says what a sync does to running requests, and `keep_cache` lets prefixes that an older version computed
     be reused.
 
+    `group` is the process group of the trainer's ranks, by default the whole job's. Other ranks make no call.
+    `timeout` also limits each wait for an engine, whatever the engine was built with.
+
     On several hosts, give rank 0 an `address` of its own host, such as "tcp://10.0.0.1:0"; port 0 takes a
     free one. The other ranks and the engines are told it, and the `token`, which is made up if there is none.
     A token in CHANGEOVER_TOKEN is told to nobody: each process reads its own.
@@ -42,12 +47,19 @@ def connect(
     Give `optimizer`, the model's, or `offload`, and each rollout hands the GPU's memory over. `offload` lists
     the other models and optimizers that must leave the GPU; it may be empty.
     """
-    adapter = partial(adapt, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen)
-    options = {
-        "verify": verify,
-        "ignore": ignore,
-        "route": route,
-        "hf_config": hf_config,
-        "staging_bytes": staging_bytes,
-    }
-    return Link(model, engine, adapter, optimizer, offload, timeout, address, token, **options)
+    return Link(
+        model,
+        engine,
+        partial(adapt, timeout=timeout, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen),
+        optimizer=optimizer,
+        offload=offload,
+        timeout=timeout,
+        address=address,
+        token=token,
+        group=group,
+        verify=verify,
+        ignore=ignore,
+        route=route,
+        hf_config=hf_config,
+        staging_bytes=staging_bytes,
+    )

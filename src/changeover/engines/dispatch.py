@@ -1,4 +1,4 @@
-"""From whatever a user calls an engine to the `Engine` that a link drives."""
+"""From whatever a user calls an engine to the client that a link drives."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -10,7 +10,7 @@ from changeover.engines.base.messages import InFlight, LinkConfig
 from changeover.engines.base.replicas import Replicas
 from changeover.engines.local import LocalEngine
 from changeover.engines.supported import ENGINES
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 def adapt(
     engine: object,
     *,
+    timeout: float = 60,
     in_flight: InFlight = "drain",
     keep_cache: bool = False,
     frozen: str | Iterable[str] = (),
@@ -35,7 +36,7 @@ def adapt(
     identities = [_url(one) if isinstance(one, str) else id(one) for one in given]
     if len(set(identities)) < len(given):
         raise ChangeoverError("An engine is in the list twice. Give each replica once.")
-    engines = [EngineClient(channel_to(one), config) for one in given]
+    engines = [EngineClient(channel_to(one, timeout), config) for one in given]
     return engines[0] if len(engines) == 1 else Replicas(engines)
 
 
@@ -49,9 +50,9 @@ def _client(package: str) -> "ModuleType":
     return import_module(f"changeover.engines.{package}.client")
 
 
-def channel_to(engine: object) -> Channel:
+def channel_to(engine: object, timeout: float = 60) -> Channel:
     if isinstance(engine, str):
-        return _server_channel(engine)
+        return _server_channel(engine, timeout)
     if isinstance(engine, LocalEngine):
         return engine._channel
     if isinstance(engine, Channel):  # from a framework that has its own way to its engines
@@ -60,24 +61,24 @@ def channel_to(engine: object) -> Channel:
     for package in makers.intersection(ENGINES):
         if (channel := _client(package).for_object(engine)) is not None:
             return channel
-    raise ChangeoverError(
+    raise UnsupportedError(
         f"connect can't drive a {type(engine).__module__}.{type(engine).__qualname__}. Pass an "
         "sglang.Engine, a vllm.LLM, the URL of either's server or a changeover.LocalEngine; or use Sender "
         "here and a Receiver in each engine process."
     )
 
 
-def _server_channel(url: str) -> Channel:
+def _server_channel(url: str, timeout: float) -> Channel:
     from changeover.engines.base.http import Server
 
     server = Server(url)
     try:
         for package in ENGINES:
-            if (channel := _client(package).for_server(server)) is not None:
+            if (channel := _client(package).for_server(server, timeout)) is not None:
                 return channel
     finally:
         server.close()
-    raise ChangeoverError(
+    raise UnsupportedError(
         f"The server at {server.url} is neither SGLang nor vLLM. Give the address of each engine itself, "
         "not of a router in front of them."
     )

@@ -7,5 +7,5 @@ ENGINES = {hooks.package: hooks for hooks in (SGLANG, VLLM)}
 """Each has a module `changeover.engines.<package>.client`, which loads without that package, with:
 
     for_object(engine: object) -> Channel | None    given an instance of one of the package's classes
-    for_server(server: Server) -> Channel | None    None if the server is of another kind
+    for_server(server: Server, seconds: float) -> Channel | None    None if it is of another kind
 """

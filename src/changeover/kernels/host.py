@@ -6,10 +6,11 @@ one long share for each thread.
 """
 
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from threading import Thread, current_thread
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -73,17 +74,33 @@ def _run_share(share: _Share) -> None:
         np.copyto(target, source)
 
 
-@cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    """Kept, because starting its threads can take longer than filling a ring's slot."""
-    return ThreadPoolExecutor(threads, "changeover-copy")
+class _Pool:
+    """Kept, because starting its threads can take longer than filling a ring's slot. The programs that use it
+    own it together, and its threads end with the last of them."""
+
+    def __init__(self, size: int) -> None:
+        started: list[Thread] = []
+        self.executor = ThreadPoolExecutor(size, "changeover-copy", lambda: started.append(current_thread()))
+        weakref.finalize(self, _end, self.executor, started)
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+def _end(executor: ThreadPoolExecutor, threads: list[Thread]) -> None:
+    executor.shutdown(wait=False)
+    for thread in set(threads) - {current_thread()}:  # the garbage collector runs on any thread
+        thread.join(1)
+
+
+_pools: weakref.WeakValueDictionary[int, _Pool] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_pools.clear)
+
+
+def _pool(threads: int) -> _Pool:
+    return _pools.get(threads) or _pools.setdefault(threads, _Pool(threads))
 
 
 def in_threads(function: Callable[[_Work], _Result], shares: Sequence[_Work], threads: int) -> list[_Result]:
-    futures = [_pool(threads).submit(function, share) for share in shares if min(threads, len(shares)) > 1]
+    pool = _pool(threads) if min(threads, len(shares)) > 1 else None
+    futures = [pool.executor.submit(function, share) for share in shares] if pool else []
     results = []
     try:
         for result in (future.result() for future in futures) if futures else map(function, shares):
@@ -97,6 +114,7 @@ def in_threads(function: Callable[[_Work], _Result], shares: Sequence[_Work], th
 class HostCopier:
     def __init__(self, batches: Sequence[Sequence[Copy]]) -> None:
         self._threads = torch.get_num_threads()
+        self._pool = _pool(self._threads)
         self._shares = [_shares([c for c in batch if _is_plain(c)], self._threads) for batch in batches]
         others = [[copy for copy in batch if not _is_plain(copy)] for batch in batches]
         self._others = ViewProgram(torch.device("cpu"), others, store=True, read_back=False)
@@ -121,6 +139,7 @@ class HostCopier:
 class HostChecksummer:
     def __init__(self, copies: Sequence[Copy], read_back: bool) -> None:
         self._copies, self._read_back, self._threads = copies, read_back, torch.get_num_threads()
+        self._pool = _pool(self._threads)
         # A few threads are fastest within the cache. Many need longer turns, or they queue for the GIL.
         self._step = (4 << 20) * min(-(-self._threads // 2), 8)
         self._cast = [number for number, copy in enumerate(copies) if not _is_plain(copy)]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from changeover.arguments import patterns, seconds
-from changeover.errors import ChangeoverError, some
+from changeover.errors import ChangeoverError, TimedOutError, some
 from changeover.layout.inventory import matches
 from changeover.memory.capture import capture, in_region
 from changeover.memory.chunk import chunk_at
@@ -89,7 +89,9 @@ class Arena:
         if in_region():
             raise ChangeoverError("this thread is inside a region; end that first")
         if not self._lock.acquire(timeout=self._timeout):
-            raise ChangeoverError(f"another thread has been using this arena for {self._timeout:g} s")
+            raise TimedOutError(
+                f"another thread has been using this arena for {self._timeout:g} s; raise Arena(timeout=...)"
+            )
         try:
             yield
         finally:

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.memory.chunk import Chunk, NoRoom, chunk_at
 from changeover.memory.named_tensors import storages_of
 from changeover.memory.tag import Tag
@@ -50,7 +50,7 @@ class _Region:
     def on_gpu(self) -> Iterator[None]:
         """Torch's allocator asks us for segments. When the pool goes, it gives back those that are free."""
         if torch.cuda.get_allocator_backend() != "native":
-            raise ChangeoverError(
+            raise UnsupportedError(
                 "a region needs torch's native allocator; take backend: out of PYTORCH_ALLOC_CONF, or make "
                 "the tensors first and adopt them"
             )

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from changeover.errors import ChangeoverError
+from changeover.errors import MismatchError
 from changeover.memory import swap
 from changeover.progress import progress
 
@@ -54,7 +54,7 @@ def unmap(address: int, nbytes: int) -> None:
 
 def check_size(fd: int, nbytes: int) -> None:
     if not 0 < nbytes <= os.fstat(fd).st_size:
-        raise ChangeoverError(
+        raise MismatchError(
             f"shared memory is shorter than the {nbytes} bytes announced; "
             "check that both sides run the same release of changeover"
         )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from changeover.errors import ChangeoverError
+from changeover.errors import UnsupportedError
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -46,7 +46,7 @@ def gradient_buffers(model: object) -> list[torch.Tensor]:
     found = []
     for chunk in replicators(model):
         if chunk.ddp_config.nccl_ub:
-            raise ChangeoverError(
+            raise UnsupportedError(
                 "buffers that are registered with NCCL can't be offloaded; turn nccl_ub off"
             )
         for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
@@ -71,7 +71,7 @@ def finish_gathers(model: object) -> None:
         if not chunk.ddp_config.overlap_param_gather:
             continue
         if not chunk.ddp_config.use_distributed_optimizer:
-            raise ChangeoverError(
+            raise UnsupportedError(
                 "without the distributed optimizer's layout, overlap_param_gather gathers into the gradient "
                 "buffers, which may be live or asleep; turn use_distributed_optimizer on, or the overlap off"
             )

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from changeover.errors import ChangeoverError
+from changeover.errors import UnsupportedError
 from changeover.layout.records import storage_at
 
 _DATA_PTR_WORDS = 4  # the address, the deleter, the deleter's argument and the device; the size comes next
@@ -29,7 +29,7 @@ def _data_ptr_offset() -> int:
     for index in range(len(words) - _DATA_PTR_WORDS):
         if (words[index], words[index + _DATA_PTR_WORDS]) == (probe.data_ptr(), probe.nbytes()):
             return 8 * index
-    raise ChangeoverError(f"can't move a storage in place on torch {torch.__version__}; use 2.13 or later")
+    raise UnsupportedError(f"can't move a storage in place on torch {torch.__version__}; use 2.13 or later")
 
 
 def _trade(storage: torch.UntypedStorage, other: Any) -> None:

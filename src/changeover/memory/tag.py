@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, TimedOutError
 from changeover.kernels.program import Checksummer, digester
 from changeover.layout.records import View, storage_at
 from changeover.memory import swap
@@ -252,9 +252,9 @@ def _settle(chunk: Chunk, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while not chunk.settled():
         if time.monotonic() > deadline:
-            raise ChangeoverError(
+            raise TimedOutError(
                 f"a copy between {identify(chunk.device)} and the host hasn't ended in {timeout:g} s; "
-                "look for a hung GPU, or raise the timeout"
+                "look for a hung GPU, or raise timeout="
             )
         time.sleep(1e-4)
 

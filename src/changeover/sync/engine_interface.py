@@ -4,8 +4,19 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+MAX_TIMEOUT = 1e7
+GRACE_SECONDS = 20.0
+SERVES = (True, None, False)
+"""Several engines serve as the last of these that any of them does."""
 
-class Engine(Protocol):
+
+def answer_seconds(timeout: float) -> float:
+    """How long an engine has to answer. It keeps deadlines of `timeout` itself, and knows more about a
+    failure, so it gets a little longer to say so."""
+    return timeout + min(max(timeout, 3), GRACE_SECONDS)
+
+
+class EngineInterface(Protocol):
     """A handle, in a trainer rank's process, to all ranks of an engine. Users never call these.
 
     Each returns when every rank, and its device, has finished; has a deadline; raises ChangeoverError; is
@@ -14,6 +25,16 @@ class Engine(Protocol):
     all trainer ranks after each. A plain sync calls `wake_weights`, `restore` and `receiving`, so the
     first two must be quick when there is nothing to do.
     """
+
+    @property
+    def serves(self) -> bool | None:
+        """Whether it would take a request, as of its last answer. None if that never came."""
+
+    @property
+    def ignores_frozen(self) -> bool: ...
+
+    def awaited(self) -> list[str]:
+        """The names of the engines that owe an answer. For any thread."""
 
     def attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
         """Make a Receiver on each of the engine's ranks, and return how many there are."""

@@ -78,10 +78,14 @@ class TrainerOffloader:
         self._sleep.finish()
         empty_cache()
 
-    def come_back(self) -> None:
+    def abandon(self) -> None:
+        """Stop a copy to the host that is still under way."""
         sleep, self._sleep = self._sleep, None
         if sleep is not None:
             sleep.abandon()
+
+    def come_back(self) -> None:
+        self.abandon()
         wake_all(self._all)
         self.away = False
 

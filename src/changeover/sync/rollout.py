@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -26,19 +27,21 @@ class Rollout:
         self._leave(error)
 
     async def __aenter__(self) -> Report:
-        entered = _in_thread(self._enter)
-        try:
-            return await _finished(entered)
-        except asyncio.CancelledError as error:
-            if entered.exception() is None:  # no block will follow, and so no __aexit__
-                await self.__aexit__(type(error), error, None)
-            raise
+        with ThreadPoolExecutor(1, "changeover-rollout") as thread:
+            entered = _in_thread(thread, self._enter)
+            try:
+                return await _finished(entered)
+            except asyncio.CancelledError as error:
+                if entered.exception() is None:  # no block will follow, and so no __aexit__
+                    await self.__aexit__(type(error), error, None)
+                raise
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await _finished(_in_thread(lambda: self._leave(error)))
+        with ThreadPoolExecutor(1, "changeover-rollout") as thread:
+            await _finished(_in_thread(thread, lambda: self._leave(error)))
 
 
-def _in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
+def _in_thread(thread: ThreadPoolExecutor, function: Callable[[], T]) -> "asyncio.Future[T]":
     """The event loop has to keep running: the requests that an engine drains may be its tasks. The thread
     gets this one's GPU and stream, and so opens no context on GPU 0."""
     on_gpu = torch.cuda.is_initialized() and torch.cuda.current_device() in (g.index for g in cuda.in_use())
@@ -51,7 +54,7 @@ def _in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
                 stack.enter_context(torch.cuda.stream(stream))
             return function()
 
-    return asyncio.get_running_loop().run_in_executor(None, run)
+    return asyncio.get_running_loop().run_in_executor(thread, run)
 
 
 async def _finished(future: "asyncio.Future[T]") -> T:

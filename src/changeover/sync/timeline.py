@@ -49,6 +49,9 @@ class Timeline:
                 self.phases.append(Phase(name=name, start=start, seconds=seconds, resident_bytes=resident))
             self._unsampled.clear()
 
+    def summary(self) -> str:
+        return ", ".join(f"{phase.name} {phase.seconds:.3f} s" for phase in self.phases)
+
     def _stop(self) -> None:
         assert self._name is not None
         self._unsampled.append((self._name, self._start, time.perf_counter() - self._began))

@@ -2,8 +2,8 @@
 
 import sys
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Annotated
@@ -14,7 +14,7 @@ import typer
 from changeover.cli.bench.job import PRESETS, Job, Result
 from changeover.cli.layouts import parse_layout
 from changeover.cli.ranks import Ranks
-from changeover.errors import ChangeoverError
+from changeover.errors import VerificationError
 
 _SIDES = "changeover.cli.bench.sides"
 _TIMEOUT = 3600
@@ -60,15 +60,18 @@ def measure(job: Job, device: str | None) -> Iterator[Result]:
             events.put(error)
 
     print(f"Building {job.model} on both sides...", file=sys.stderr)
-    with ExitStack() as stack:
+    # The ranks end first, and that ends their listeners.
+    with ThreadPoolExecutor(2, "changeover-bench") as listeners, ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="changeover-"))
         job = msgspec.structs.replace(job, directory=directory)
         for function, size, role in (
             ("train", job.trainer_ranks, "trainer"),
             ("serve", job.engine_ranks, "engine"),
         ):
-            ranks = Ranks(f"{_SIDES}:{function}", job, size=size, device=device, timeout=_TIMEOUT, role=role)
-            threading.Thread(target=listen, args=(stack.enter_context(ranks),), daemon=True).start()
+            ranks = Ranks(
+                f"{_SIDES}:{function}", job, size=size, device=device, timeout=_TIMEOUT, role=role, setting=""
+            )
+            listeners.submit(listen, stack.enter_context(ranks))
         for _ in range(2):
             while (event := events.get()) is not None:  # each listener has a deadline
                 if isinstance(event, Exception):
@@ -100,4 +103,6 @@ def show(results: Iterable[Result], as_json: bool) -> None:
             flush=True,
         )
     if wrong:
-        raise ChangeoverError(f"the engine's weights were wrong after {', '.join(wrong)}; don't use it here")
+        raise VerificationError(
+            f"the engine's weights were wrong after {', '.join(wrong)}; don't use it here"
+        )

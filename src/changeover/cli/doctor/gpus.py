@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from changeover.cli.doctor.findings import Finding, failure, ok, size, warning
-from changeover.errors import ChangeoverError, some
+from changeover.errors import ChangeoverError, TimedOutError, some
 
 _BARE_CONTEXT_BYTES = 1 << 30
 """A process that holds less than this on a GPU has done little there but open a context."""
@@ -59,7 +59,7 @@ def _ask(query: str, timeout: float) -> list[list[str]]:
         command = [program, query, "--format=csv,noheader,nounits"]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout)
     except subprocess.TimeoutExpired:
-        raise ChangeoverError(f"nvidia-smi hasn't answered in {timeout:g} s.") from None
+        raise TimedOutError(f"nvidia-smi hasn't answered in {timeout:g} s.") from None
     if done.returncode:
         raise ChangeoverError(f"nvidia-smi failed: {(done.stdout + done.stderr).strip()[:300]}")
     return [row for row in csv.reader(done.stdout.splitlines(), skipinitialspace=True) if len(row) == 3]

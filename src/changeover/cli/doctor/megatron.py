@@ -15,8 +15,8 @@ import changeover
 from changeover.cli.doctor.sample import save_sample
 from changeover.cli.doctor.systems import Exact, Setup
 from changeover.cli.ranks import Rank
-from changeover.engines.base.client import in_background
-from changeover.errors import ChangeoverError, some
+from changeover.engines.base.client import Background
+from changeover.errors import ChangeoverError, VerificationError, some
 
 
 def check(rank: Rank, job: Setup) -> None:
@@ -34,7 +34,7 @@ def check(rank: Rank, job: Setup) -> None:
             receiver = stack.enter_context(changeover.Receiver(engine, address, timeout=job.timeout))
 
         def sync() -> dict[str, torch.Tensor]:
-            received = in_background(receiver.receive) if rank.index == 0 else None
+            received = Background(receiver.receive) if rank.index == 0 else None
             sender.send()
             return engine.state_dict() if received and received.result(job.timeout) else {}
 
@@ -49,7 +49,9 @@ def check(rank: Rank, job: Setup) -> None:
         exported = bridge.export_hf_weights(chunks, cpu=True, show_progress=False)
         _compare(held, dict(exported), "Megatron-Bridge's export")
         if same := [name for name, tensor in held.items() if tensor.equal(loaded[name])]:
-            raise ChangeoverError(f"an optimizer step left {some(same)} unchanged in the engine")
+            raise VerificationError(
+                f"an optimizer step left {some(same)} unchanged in the engine", tensors=same
+            )
     if rank.index == 0:
         fused = any(type(module).__name__.startswith("TE") for module in chunks[0].modules())
         rank.report(Exact(len(loaded), "TransformerEngine's layers" if fused else "Megatron's own layers"))
@@ -92,4 +94,4 @@ def _blank(weights: Mapping[str, torch.Tensor]) -> nn.Module:
 
 def _compare(held: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], what: str) -> None:
     if wrong := [name for name, tensor in held.items() if not tensor.equal(expected[name])]:
-        raise ChangeoverError(f"what Megatron sent for {some(wrong)} differs from {what}")
+        raise VerificationError(f"what Megatron sent for {some(wrong)} differs from {what}", tensors=wrong)

@@ -70,7 +70,7 @@ def _receive(address: str, source: int, device: "torch.device", timeout: float, 
         for version in versions:
             receiver.receive()
             if not module.get_buffer("weight").equal(_weights(source, version, device)):
-                raise changeover.ChangeoverError("the weights arrived changed")
+                raise changeover.VerificationError("the weights arrived changed")
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from changeover.cli.layouts import parse_layout
 from changeover.cli.libraries import require
 from changeover.cli.ranks import Ranks
 from changeover.errors import ChangeoverError
+from changeover.sync.wording import ROLLOUT_TIMEOUT, worded
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The generated task is learnt in a few large steps with short answers. Real data needs the opposite.
@@ -127,7 +128,10 @@ def grpo(
     note(f"Training {model} on {data or 'generated sums'}: {trainer_layout} into {engine_layout}")
     # For the ranks' torch. On the CPU, page faults on fresh activations are otherwise a third of a step.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    with timeline, _launched(job, trainer_layout.ranks, device and device.lower(), ray) as events:
+    flags = worded(
+        {"timeout": "--timeout"}, dict.fromkeys((ROLLOUT_TIMEOUT, "LocalEngine(timeout=...)"), "--timeout")
+    )
+    with flags, timeline, _launched(job, trainer_layout.ranks, device and device.lower(), ray) as events:
         results = show(timeline.sift(events), as_json, skipped=lora is not None)
     if not any(step.grad_norm for step in results):
         note(

@@ -18,7 +18,7 @@ from changeover.cli.grpo.job import Job, Spans, Status, Step
 from changeover.cli.ranks import Rank
 from changeover.control.address import join
 from changeover.engines.local import Completion
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, TimedOutError
 from changeover.frameworks.ray.actors import Actor, Died
 from changeover.frameworks.ray.engine import Hosted, RayEngine
 from changeover.frameworks.ray.placement import Placement, cluster, placed
@@ -60,7 +60,7 @@ def _events(placement: Placement, job: Job) -> Iterator[Event]:
                 heard, reports[actor.start("take")] = time.monotonic(), actor
                 yield event
         if time.monotonic() - heard > job.timeout:
-            raise ChangeoverError(
+            raise TimedOutError(
                 f"The trainer made no progress for {job.timeout:g} s. If it is just slow, raise --timeout."
             )
 

@@ -9,7 +9,7 @@ import torch
 
 from changeover.cli.grpo.job import Job
 from changeover.engines.local import Completion
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, TimedOutError, describe
 
 _GPU_SHARE = 0.7
 """For the weights and the KV cache. The trainer's processes keep their contexts during a rollout."""
@@ -59,7 +59,7 @@ class Generator:
         try:
             outputs = self.engine.loop.run_until_complete(asyncio.wait_for(generating, self._timeout))
         except TimeoutError:
-            raise ChangeoverError(f"SGLang didn't finish in {self._timeout:g} s. Raise --timeout.") from None
+            raise TimedOutError(f"SGLang didn't finish in {self._timeout:g} s. Raise --timeout.") from None
         except Exception as error:
             raise ChangeoverError(f"SGLang refused the prompts: {describe(error)}") from error
         return [_completion(prompt, out["meta_info"]) for prompt, out in zip(given, outputs, strict=True)]

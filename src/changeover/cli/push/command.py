@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from changeover.cli.push.display import watch
 from changeover.errors import ChangeoverError
+from changeover.sync.wording import worded
 
 MAX_ENGINES = 256
 
@@ -57,12 +58,14 @@ def push(
 
     # Both are checked before an engine is asked to do anything, and the cheaper mistake is found first.
     policy: Any = in_flight.lower()
-    engine: Any = adapt(urls, in_flight=policy, keep_cache=keep_cache, frozen=frozen or ())
-    path = locate(checkpoint, revision)
-    Checkpoint(path).tensors()
-    report = deliver(
-        path, engine, version=version, timeout=timeout, verify=verify, ignore=ignore or (), watch=watch
-    )
+    flags = {"timeout": f"--timeout, which is {timeout:g} s", "in_flight": "--in-flight {}"}
+    with worded(flags | {"ignore": "--ignore", "frozen": "--frozen"}):
+        engine = adapt(urls, timeout=timeout, in_flight=policy, keep_cache=keep_cache, frozen=frozen or ())
+        path = locate(checkpoint, revision)
+        Checkpoint(path).tensors()
+        report = deliver(
+            path, engine, version=version, timeout=timeout, verify=verify, ignore=ignore or (), watch=watch
+        )
     if as_json:
         fields = ("version", "seconds", "bytes", "fallback")
         print(json.dumps({name: getattr(report, name) for name in fields} | {"engines": len(urls)}))

@@ -46,11 +46,15 @@ def deliver(
             version = max(rank.version for rank in ranks) + 1
         with sender_of(path, address, count, timeout, verify, ignore) as sender:
             engine.restore()
-            with (
-                watch(lambda: ((status := sender.status()).done_bytes, status.total_bytes)),
-                engine.receiving(),
-            ):
-                return sender.send(version)
+            report: Report | None = None
+
+            def gauge() -> tuple[int, int]:
+                status = sender.status()
+                return (report.bytes, report.bytes) if report else (status.done_bytes, status.total_bytes)
+
+            with watch(gauge), engine.receiving():
+                report = sender.send(version)
+            return report
 
 
 @contextlib.contextmanager

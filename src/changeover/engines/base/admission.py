@@ -5,6 +5,7 @@ a generator, which yields while requests drain and is advanced by `poll`. Reques
 held, and are admitted or refused once the engine has settled.
 """
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,8 +13,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from changeover.engines.base.messages import InFlight
-from changeover.errors import ChangeoverError
+from changeover.errors import TimedOutError
+from changeover.sync.wording import TIMEOUT
 
+_NOTICE_SECONDS = 10.0
+_log = logging.getLogger("changeover")
 Operation = Iterator[None]
 """It answers its own caller, with its errors too."""
 
@@ -55,8 +59,9 @@ class Scheduler(ABC):
         """Whether it is true for any of the schedulers that run in step with this one."""
         return flag
 
-    def poll_within(self, seconds: float) -> None:  # noqa: B027
-        """A loop that doesn't call `poll` on every turn has to when it becomes idle, and by this time."""
+    def poll_within(self, seconds: float | None) -> None:  # noqa: B027
+        """A loop that doesn't call `poll` on every turn has to when it becomes idle, and by this time.
+        None takes that back."""
 
 
 class Admission:
@@ -108,14 +113,18 @@ class Admission:
 
     def rest(self, in_flight: InFlight, seconds: float, *, keep_kv: bool) -> Operation:
         """For an operation to `yield from`. It ends when no request is running, on any rank."""
-        scheduler, deadline = self._scheduler, time.monotonic() + seconds
+        scheduler, start = self._scheduler, time.monotonic()
+        notice = _NOTICE_SECONDS
         while not self._at_rest(in_flight, keep_kv):
-            if scheduler.agree(time.monotonic() >= deadline):
-                raise ChangeoverError(
-                    f"Requests were still running after {seconds:g} s, and nothing has changed. Wait for "
-                    'them, raise the timeout, or connect with in_flight="abort" or "keep".'
+            if scheduler.agree((waited := time.monotonic() - start) >= seconds):
+                raise TimedOutError(
+                    f"Requests were still running after {seconds:g} s, and nothing has changed; wait for "
+                    f'them, or raise {TIMEOUT}, or give connect(in_flight="abort") or "keep"'
                 )
-            scheduler.poll_within(deadline - time.monotonic())
+            if waited >= notice:
+                notice = waited + _NOTICE_SECONDS
+                _log.info("engine: %.0f s into draining, waiting for requests in flight", waited)
+            scheduler.poll_within(min(seconds, notice) - waited)
             yield
 
     def poll(self) -> None:
@@ -133,6 +142,8 @@ class Admission:
                 self._reserved_until = None
             else:
                 self._scheduler.poll_within(self._reserved_until - time.monotonic())
+        if not self.closed:
+            self._scheduler.poll_within(None)
         self.settle()
 
     def settle(self) -> None:

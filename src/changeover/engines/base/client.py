@@ -1,21 +1,26 @@
-"""The `Engine` of a link, for any engine that a Channel reaches."""
+"""A link's client of any engine that a Channel reaches."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
-from changeover.engines.base.messages import GRACE_SECONDS, Answer, Command, LinkConfig, Verb
-from changeover.errors import ChangeoverError
+from changeover.engines.base.messages import Answer, Command, LinkConfig, Verb
+from changeover.errors import ChangeoverError, Fault, TimedOutError
+from changeover.sync.engine_interface import GRACE_SECONDS, answer_seconds
+from changeover.sync.wording import TIMEOUT
 
 T = TypeVar("T")
 POLL_SECONDS = 0.2
+_CLOSING_SECONDS = 2
 _WARNING = threading.Lock()
 
 
@@ -61,24 +66,37 @@ class PolledChannel:
             check()
 
 
-def in_background(work: Callable[[], T]) -> "Future[T]":
-    """On a daemon thread, so that an engine which never answers can't keep this process from exiting."""
-    future: Future[T] = Future()
+class Background(Future[T]):
+    """Work on a daemon thread, so that an engine which never answers can't keep this process from exiting."""
 
-    def run() -> None:
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        self._thread = threading.Thread(target=self._run, args=[work], name="changeover-engine", daemon=True)
+        self._thread.start()
+
+    def join(self, seconds: float | None) -> bool:
+        """Whether the work, and its thread, have ended."""
+        self._thread.join(seconds)
+        return self.done()
+
+    def _run(self, work: Callable[[], T]) -> None:
         try:
-            future.set_result(work())
+            self.set_result(work())
         except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="changeover-engine", daemon=True).start()
-    return future
+            self.set_exception(error)
 
 
 class EngineClient:
     def __init__(self, channel: Channel, config: LinkConfig) -> None:
         self._channel, self._config = channel, config
+        self.serves: bool | None = None
+        self.ignores_frozen: bool = getattr(channel, "ignores_frozen", False)
         self._ranks: list[Answer] = []
+        self._waiting = False
+        self._unfinished: list[Background[Any]] = []
+
+    def awaited(self) -> list[str]:
+        return [self._channel.name] * self._waiting
 
     def attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
         self._config = msgspec.structs.replace(
@@ -116,6 +134,8 @@ class EngineClient:
             self._tell("detach")
         finally:
             self._channel.close()
+            while self._unfinished:
+                self._unfinished.pop().join(_CLOSING_SECONDS)
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
@@ -133,7 +153,7 @@ class EngineClient:
     @contextmanager
     def taking(self) -> Iterator[None]:
         # A sync may take any time while it makes progress, so the deadline starts when the sender is done.
-        answers = in_background(lambda: self._channel.call(Command("receive", self._config), None))
+        answers = Background(lambda: self._call(Command("receive", self._config), None))
         try:
             yield
         except Exception as error:
@@ -141,37 +161,64 @@ class EngineClient:
                 self._finish(answers)
             except ChangeoverError as own:
                 if str(error) not in str(own):
-                    raise ChangeoverError(f"{error}\n{own}") from error
+                    raise merged([error, own]) from error
             raise
-        except BaseException:
-            in_background(lambda: self._finish(answers))  # the caller has gone, and the deadline still holds
+        except BaseException:  # the caller has gone, and the deadline still holds
+            self._unfinished.append(Background(lambda: self._finish(answers)))
             raise
         self._finish(answers)
 
-    def _finish(self, answers: "Future[list[Answer]]") -> None:
-        seconds = self._config.timeout + GRACE_SECONDS
+    def _finish(self, answers: Background[list[Answer]]) -> None:
+        seconds, self._waiting = answer_seconds(self._config.timeout), True
         try:
-            checked(self._channel.name, answers.result(seconds))
-        except TimeoutError:
-            self._channel.close()
-            raise silence(self._channel.name, seconds) from None
+            if not answers.join(seconds):
+                self._channel.close()
+                answers.join(_CLOSING_SECONDS)
+                raise silence(self._channel.name, seconds)
+        finally:
+            self._waiting = False
+        answers.result()
 
     def _tell(self, verb: Verb, ranks_on: dict[str, int] | None = None) -> list[Answer]:
-        seconds = self._config.timeout + GRACE_SECONDS
-        return checked(
-            self._channel.name, self._channel.call(Command(verb, self._config, ranks_on or {}), seconds)
-        )
+        timeout, self._waiting = self._config.timeout, True
+        try:
+            # The first command also has the engine load and check the plugin.
+            seconds = timeout + GRACE_SECONDS if verb == "attach" else answer_seconds(timeout)
+            return self._call(Command(verb, self._config, ranks_on or {}), seconds)
+        finally:
+            self._waiting = False
+
+    def _call(self, command: Command, seconds: float | None) -> list[Answer]:
+        self.serves = None
+        try:
+            answers = self._channel.call(command, seconds)
+        except ChangeoverError as error:
+            self.serves = error.engine_serves
+            raise
+        self.serves = not any(one.refusal for one in answers)
+        return checked(self._channel.name, answers)
 
 
 def checked(name: str, answers: list[Answer]) -> list[Answer]:
     """Raises the error of the fewest ranks, which the others' errors are likely to follow from."""
-    failed = [answer for answer in answers if answer.error is not None]
-    if not failed:
+    faults = {answer.rank: answer.fault for answer in answers if answer.fault is not None}
+    if not faults:
         return answers
-    errors = [answer.error for answer in failed]
-    rarest = min(failed, key=lambda answer: errors.count(answer.error))
-    where = "" if errors.count(rarest.error) == len(answers) else f", rank {rarest.rank}"
-    raise ChangeoverError(f"{name}{where}: {rarest.error}")
+    counts = Counter(fault.message for fault in faults.values())
+    rank, fault = min(faults.items(), key=lambda item: counts[item[1].message])
+    who = name if counts[fault.message] == len(answers) else f"{name}, rank {rank}"
+    tensors = Fault.joined(faults.values()).tensors
+    raise replace(
+        fault, message=f"{who}: {fault.message}", ranks=fault.ranks or (who,), tensors=tensors
+    ).error()
+
+
+def merged(errors: Sequence[BaseException]) -> ChangeoverError:
+    """Several as one. A timeout may only follow from another's failure, so any other kind comes first."""
+    faults = list(map(Fault.of, errors))
+    kinds = sorted((fault.kind for fault in faults), key=lambda kind: (not kind, kind == "TimedOutError"))
+    message = "\n".join(dict.fromkeys(fault.message for fault in faults))
+    return replace(Fault.joined(faults), message=message, kind=kinds[0]).error()
 
 
 @cache
@@ -179,5 +226,7 @@ def _warn_once(text: str) -> None:
     logging.getLogger("changeover").warning("%s", text)
 
 
-def silence(name: str, seconds: float) -> ChangeoverError:
-    return ChangeoverError(f"{name} didn't answer in {seconds:g} s. See its log, or raise the timeout.")
+def silence(name: str, seconds: float) -> TimedOutError:
+    return TimedOutError(
+        f"{name} didn't answer in {seconds:g} s; see its log, or raise {TIMEOUT}", ranks=[name]
+    )

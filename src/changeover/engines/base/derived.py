@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 
 from torch import nn
 
-from changeover.errors import ChangeoverError
+from changeover.errors import UnsupportedError
 from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import matches, walk
 
@@ -21,7 +21,7 @@ def refuse_derived(model: nn.Module, attributes: Set[str], frozen: Sequence[str]
             live = {parameter.untyped_storage().data_ptr() for parameter in own.values()}
             copies = {tensor.untyped_storage().data_ptr() for tensor in tensors_within(held).values()} - live
             if (held is True or copies) and not (own and all(matches(one, frozen) for one in own)):
-                raise ChangeoverError(
+                raise UnsupportedError(
                     f"{prefix[:-1]} ({type(module).__name__}) has made its own copy of its weights ({name}), "
                     "which a sync would leave stale. Choose another kernel back end, or restart the engine "
                     "on the new checkpoint."

@@ -1,14 +1,16 @@
 """Where commands enter an engine: each gets the engine to rest if it must, and then goes to every rank."""
 
 import logging
+import time
 from collections.abc import Callable, Generator
 
 import msgspec
 
 from changeover.engines.base.admission import Admission, Operation, Scheduler
-from changeover.engines.base.messages import GRACE_SECONDS, Answer, Command
-from changeover.engines.base.state import KV_CACHE
-from changeover.errors import ChangeoverError, describe
+from changeover.engines.base.messages import Answer, Command
+from changeover.engines.base.state import KV_CACHE, State, furthest
+from changeover.errors import ChangeoverError, Fault, describe
+from changeover.sync.engine_interface import answer_seconds
 
 log = logging.getLogger("changeover")
 Ask = Callable[[Command], list[Answer]]
@@ -18,6 +20,7 @@ Reply = Callable[[list[Answer]], None]
 class Gate:
     def __init__(self, scheduler: Scheduler, *, paused: bool = False) -> None:
         self.admission, self._scheduler = Admission(scheduler, paused=paused), scheduler
+        self._state: tuple[State, int] = "serving", 0
         self._stale = False
         """Whether the caches hold what must never be served."""
 
@@ -28,6 +31,9 @@ class Gate:
     def observe(self, answers: list[Answer]) -> list[Answer]:
         """Take note of the ranks' states. The engine's own calls for memory and weights end with this too."""
         admission = self.admission
+        if answers and (state := (furthest(one.state for one in answers), answers[0].version)) != self._state:
+            log.info("engine: %s, at version %d (was %s, at version %d)", *state, *self._state)
+            self._state = state
         admission.refusal = next((answer.refusal for answer in answers if answer.refusal), None)
         admission.broken = any(answer.state == "broken" for answer in answers)
         self._stale |= any(KV_CACHE in answer.released for answer in answers)
@@ -37,17 +43,23 @@ class Gate:
                 self._stale = False
             except Exception as error:
                 admission.refusal = f"Stale caches couldn't be cleared ({describe(error)}). Sync again."
-                answers = [msgspec.structs.replace(one, error=admission.refusal) for one in answers]
+                failed = {"fault": Fault(admission.refusal), "refusal": admission.refusal}
+                answers = [msgspec.structs.replace(one, **failed) for one in answers]
         admission.settle()
         return answers
 
     def _operation(self, command: Command, ask: Ask, reply: Reply) -> Operation:
+        start = time.monotonic()
+        log.debug("engine: %s begins", command.verb)
         try:
             answers = yield from self._carry_out(command, ask)
         except Exception as error:
             if not isinstance(error, ChangeoverError):
                 log.exception("%s failed", command.verb)
-            answers = [Answer(error=describe(error))]
+            fault = Fault.of(error)
+            refusal = fault.message if fault.engine_serves is False else self.admission.refusal
+            answers = [Answer(fault=fault, refusal=refusal)]
+        log.debug("engine: %s took %.3f s", command.verb, time.monotonic() - start)
         reply(answers)
 
     def _carry_out(self, command: Command, ask: Ask) -> Generator[None, None, list[Answer]]:
@@ -66,7 +78,7 @@ class Gate:
         answers = ask(command)
         if verb == "pause" and not _failed(answers):
             # The trainer's other engines may take a whole timeout to drain.
-            admission.reserve(2 * (config.timeout + GRACE_SECONDS))
+            admission.reserve(2 * answer_seconds(config.timeout))
         if verb == "receive":
             self._stale |= any(answer.state == "broken" for answer in answers)
             if not _failed(answers):

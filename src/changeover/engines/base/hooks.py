@@ -16,7 +16,7 @@ from typing import Any
 from packaging.version import Version
 
 from changeover.engines.base.source import Source, Spelling
-from changeover.errors import ChangeoverError, some
+from changeover.errors import UnsupportedError, some
 
 UNCHECKED = "CHANGEOVER_UNCHECKED_ENGINE"
 
@@ -73,7 +73,7 @@ class Hook:
     @property
     def _spelling(self) -> Spelling:
         if self._found is None:
-            raise ChangeoverError(self.hooks.lacks(self.hooks.installed, [self], self.feature))
+            raise UnsupportedError(self.hooks.lacks(self.hooks.installed, [self], self.feature))
         return self._found
 
 
@@ -114,7 +114,7 @@ class Hooks:
     def require(self, feature: str | None = None) -> None:
         """Raise unless the installed release has all that changeover needs, or all that a feature needs."""
         if reason := self.misfit(feature):
-            raise ChangeoverError(reason)
+            raise UnsupportedError(reason)
 
     def problems(self, release: Release) -> Iterator[str]:
         """What doesn't work with a release: everything, or else each feature."""

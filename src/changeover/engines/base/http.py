@@ -2,16 +2,20 @@
 
 import json
 import os
+import socket
+from contextlib import suppress
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import httpx
 
 from changeover.engines.base.client import silence
 from changeover.engines.base.messages import MAX_ANSWERS_BYTES
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, PeerLostError, describe
 
 API_KEY = "CHANGEOVER_API_KEY"
 _CONNECT_SECONDS = 10.0
+"""For a request with no deadline of its own, which follows one that has just been answered."""
 
 
 class KeyRefused(ChangeoverError):
@@ -39,6 +43,7 @@ class Server:
         # The address that OpenAI clients are given ends in /v1, and the routes that we use are beside it.
         self.url = str(parsed).rstrip("/").removesuffix("/v1")
         self._client: httpx.Client | None = None
+        self._sockets: WeakSet[socket.socket] = WeakSet()
 
     def get(self, path: str, seconds: float | None) -> Reply:
         return self._request("GET", path, None, seconds)
@@ -49,8 +54,15 @@ class Server:
     def close(self) -> None:
         """A later request opens a new connection."""
         client, self._client = self._client, None
+        for one in list(self._sockets):  # closing one wouldn't wake a thread that is reading it
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
         if client is not None:
             client.close()
+
+    def _trace(self, event: str, details: dict[str, Any]) -> None:
+        if event in ("connection.connect_tcp.complete", "connection.start_tls.complete"):
+            self._sockets.add(details["return_value"].get_extra_info("socket"))
 
     def _request(self, method: str, path: str, body: Any, seconds: float | None) -> Reply:
         if self._client is None:
@@ -62,22 +74,25 @@ class Server:
                 trust_env=False,
                 limits=httpx.Limits(keepalive_expiry=1),
             )
-        timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
+        timeout = httpx.Timeout(seconds, connect=seconds or _CONNECT_SECONDS)
         content = bytearray()
         try:
-            with self._client.stream(method, self.url + path, json=body, timeout=timeout) as response:
+            with self._client.stream(
+                method, self.url + path, json=body, timeout=timeout, extensions={"trace": self._trace}
+            ) as response:
                 for chunk in response.iter_bytes():
                     content += chunk
                     if len(content) > MAX_ANSWERS_BYTES:
                         raise ChangeoverError(
                             f"{self.url}{path} sent over {MAX_ANSWERS_BYTES} bytes. Is it an engine?"
                         )
-        except httpx.ReadTimeout:
-            raise silence(f"The server at {self.url}", seconds or 0) from None
+        except httpx.TimeoutException:
+            raise silence(f"The server at {self.url}", seconds or _CONNECT_SECONDS) from None
         except httpx.HTTPError as error:
-            raise ChangeoverError(
+            raise PeerLostError(
                 f"The server at {self.url} can't be reached ({describe(error)}). Check the address, and "
-                "that the engine is running."
+                "that the engine is running.",
+                ranks=[f"The server at {self.url}"],
             ) from None
         if response.status_code in (401, 403):
             raise KeyRefused(

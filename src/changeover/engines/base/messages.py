@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 import msgspec
 
 from changeover.engines.base.state import State
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, Fault, MismatchError
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_COMMAND_BYTES = 1 << 16
-MAX_ANSWERS_BYTES = 1 << 22
+MAX_ANSWERS_BYTES = 1 << 28
+"""An error lists every tensor concerned, on every rank."""
 
 InFlight = Literal["drain", "abort", "keep"]
 Verb = Literal[
@@ -26,11 +27,9 @@ Verb = Literal[
     "wake_cache",
     "detach",
 ]
-"""Those of `sync.engine_interface.Engine`, and three more. `check` changes nothing, and fails if a sync or a
+"""Those of `sync.engine_interface`, and three more. `check` changes nothing, and fails if a sync or a
 sleep would be refused. `pause` closes admission and deals with requests in flight. `receive` follows it, and
 opens admission when it ends; `resume` does so when no `receive` will come."""
-GRACE_SECONDS = 20.0
-"""An engine rank keeps its own deadlines, and knows more about a failure. It gets this long to say so."""
 
 
 class LinkConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -67,7 +66,11 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     """Its UUID."""
     warning: str | None = None
     """For the trainer's log."""
-    error: str | None = None
+    fault: Fault | None = msgspec.field(default=None, name="error")
+
+    @property
+    def error(self) -> str | None:
+        return None if self.fault is None else self.fault.message
 
 
 def encode(message: Command | Sequence[Answer]) -> str:
@@ -82,7 +85,7 @@ def decode_command(text: object) -> Command:
         if command.protocol != PROTOCOL:
             raise ValueError(f"its protocol is {command.protocol}, and the engine's is {PROTOCOL}")
     except (msgspec.DecodeError, ValueError) as error:
-        raise ChangeoverError(
+        raise MismatchError(
             f"The engine can't read a command ({error!s:.200}). Install the same release of changeover "
             "beside the engine and the trainer."
         ) from None

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Set
+from dataclasses import replace
 from functools import partial
 
 from changeover.control.address import is_tcp
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.messages import Answer, Command, LinkConfig
 from changeover.engines.base.state import WEIGHTS, Guard, StockStep
-from changeover.errors import ChangeoverError, describe, some
+from changeover.errors import ChangeoverError, Fault, MismatchError, some
 from changeover.layout.inventory import Inventory, matches
 from changeover.sync.receiver import Receiver
 from changeover.sync.report import Report
@@ -39,10 +40,10 @@ class Rank:
         except Exception as error:
             if not isinstance(error, ChangeoverError):
                 log.exception("Engine rank %d failed", self.adapter.rank)
-            return self.status(describe(error))
+            return self.status(Fault.of(error))
         return self.status()
 
-    def status(self, error: str | None = None) -> Answer:
+    def status(self, fault: Fault | None = None) -> Answer:
         return Answer(
             rank=self.adapter.rank,
             version=self.guard.version,
@@ -51,7 +52,7 @@ class Rank:
             released=tuple(sorted(self.guard.released)),
             gpu=self.adapter.gpu,
             warning=self.adapter.warning,
-            error=error and error[:_ERROR_CHARACTERS],
+            fault=fault and replace(fault, message=fault.message[:_ERROR_CHARACTERS]),
         )
 
     def tags(self, given: Iterable[str] | None) -> frozenset[str]:
@@ -148,9 +149,10 @@ class Rank:
                 "host, as one user, with the same TMPDIR; or give the trainer a tcp:// address."
             )
         if lost := [name for name in self._lost if matches(name, config.frozen)]:
-            raise ChangeoverError(
+            raise MismatchError(
                 f"{some(lost)} can't be frozen: they were dropped in a sleep, or half written, before this "
-                "link. Send them once, or restart the engine."
+                "link. Send them once, or restart the engine.",
+                tensors=lost,
             )
 
     def _attached(self) -> Receiver:

@@ -1,18 +1,27 @@
-"""Several engines as one `Engine`. They work side by side, and each commits or fails on its own."""
+"""Several engines as one. They work side by side, and each commits or fails on its own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from changeover.engines.base.client import EngineClient, in_background
+from changeover.engines.base.client import Background, EngineClient, merged
 from changeover.engines.base.messages import Answer
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError
+from changeover.sync.engine_interface import SERVES
 
 
 class Replicas:
     def __init__(self, engines: Sequence[EngineClient]) -> None:
         self._engines = list(engines)
+        self.ignores_frozen = any(engine.ignores_frozen for engine in engines)
+
+    @property
+    def serves(self) -> bool | None:
+        return max((engine.serves for engine in self._engines), key=SERVES.index)
+
+    def awaited(self) -> list[str]:
+        return [name for engine in self._engines for name in engine.awaited()]
 
     def attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
         attached: list[EngineClient] = []
@@ -39,27 +48,27 @@ class Replicas:
         self._each(lambda engine: engine.share(ranks_on))
 
     def sleep(self) -> None:
-        self._each(lambda engine: engine.sleep())
+        self._each(EngineClient.sleep)
 
     def wake_weights(self) -> None:
-        self._each(lambda engine: engine.wake_weights())
+        self._each(EngineClient.wake_weights)
 
     def restore(self) -> None:
-        self._each(lambda engine: engine.restore())
+        self._each(EngineClient.restore)
 
     def wake_cache(self) -> None:
-        self._each(lambda engine: engine.wake_cache())
+        self._each(EngineClient.wake_cache)
 
     def detach(self) -> None:
-        self._each(lambda engine: engine.detach())
+        self._each(EngineClient.detach)
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
         # All drain at once, and none starts to wait for the sender until all have.
         try:
-            self._each(lambda engine: engine.pause())
+            self._each(EngineClient.pause)
         except ChangeoverError:
-            self._each(lambda engine: engine.resume())
+            self._each(EngineClient.resume)
             raise
         with ExitStack() as blocks:
             for engine in self._engines:
@@ -68,8 +77,8 @@ class Replicas:
 
     def _each(self, call: Callable[[EngineClient], Any]) -> list[Any]:
         """Each call has a deadline of its own, and all have ended before a failure is raised."""
-        futures = [in_background(partial(call, engine)) for engine in self._engines]
-        errors = [error for future in futures if (error := future.exception()) is not None]
+        futures = [Background(partial(call, engine)) for engine in self._engines]
+        errors = [error for one in futures if one.join(None) and (error := one.exception()) is not None]
         if errors:
-            raise ChangeoverError("\n".join(dict.fromkeys(map(describe, errors)))) from errors[0]
+            raise merged(errors) from errors[0]
         return [future.result() for future in futures]

@@ -24,6 +24,11 @@ StockStep = Literal["begin", "write", "end", "reload"]
 WEIGHTS, KV_CACHE = "weights", "kv_cache"
 
 
+def furthest(states: Iterable[State]) -> State:
+    """That of the rank furthest from serving."""
+    return min(states, key=("updating", "asleep", "broken", "mapped", "serving").index)
+
+
 class Guard:
     """It starts as an engine does: with its checkpoint, as version 0."""
 

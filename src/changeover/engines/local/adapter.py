@@ -8,7 +8,7 @@ from torch import nn
 
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
-from changeover.engines.local.channel import Seat
+from changeover.engines.local.channel import Placement
 from changeover.engines.local.messages import Load
 from changeover.memory import cuda
 from changeover.memory.chunk import GRANULE, NoRoom
@@ -43,8 +43,8 @@ class _Weights:
 
 
 class LocalAdapter(EngineAdapter):
-    def __init__(self, model: nn.Module, device: torch.device, seat: Seat, load: Load) -> None:
-        self.module, self.rank, self.group_size = model, seat.rank, seat.size
+    def __init__(self, model: nn.Module, device: torch.device, placement: Placement, load: Load) -> None:
+        self.module, self.rank, self.group_size = model, placement.rank, placement.size
         self.gpu = identify(device) if device.type == "cuda" else None
         self.static = self._weights = _Weights(model, device, load.timeout)
         self._device, self._cache_bytes = device, load.kv_cache_bytes

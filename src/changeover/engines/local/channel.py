@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, Fault
 
 MAX_MESSAGE_BYTES = 1 << 30
 _HEADER = 8
@@ -22,7 +22,7 @@ _HEADER = 8
 class Crash(msgspec.Struct, tag=True):
     """A worker's last message: it can't go on, and so neither can its peers."""
 
-    cause: str
+    fault: Fault
 
 
 def encode(message: msgspec.Struct) -> bytes:
@@ -49,7 +49,7 @@ class Channel:
         """Read once from the socket. False when the other end has gone."""
         try:
             data = self.socket.recv(1 << 18)
-        except ConnectionError:
+        except OSError:  # reset, or closed by another thread
             return False
         self._buffer += data
         return bool(data)
@@ -70,7 +70,7 @@ class Channel:
         return message
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """A worker's place among the processes started with it."""
 
     rank: int
@@ -79,10 +79,10 @@ class Seat(NamedTuple):
     """Private to these processes, for their rendezvous."""
 
 
-def meet_parent(incoming: Any) -> tuple[Channel, Seat]:
+def meet_parent(incoming: Any) -> tuple[Channel, Placement]:
     """The first call of a process started by `Workers`. From here on it can't outlive its parent."""
     descriptor, parent, rank, size = map(int, sys.argv[1:5])
-    seat = Seat(rank, size, sys.argv[5])
+    placement = Placement(rank, size, sys.argv[5])
     os.set_inheritable(descriptor, False)
 
     def watch() -> None:
@@ -92,8 +92,8 @@ def meet_parent(incoming: Any) -> tuple[Channel, Seat]:
         hangup.register(descriptor, select.POLLRDHUP)
         while not hangup.poll(500) and os.getppid() == parent:
             pass
-        shutil.rmtree(seat.directory, ignore_errors=True)
+        shutil.rmtree(placement.directory, ignore_errors=True)
         os._exit(1)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
-    return Channel(socket.socket(fileno=os.dup(descriptor)), incoming), seat
+    return Channel(socket.socket(fileno=os.dup(descriptor)), incoming), placement

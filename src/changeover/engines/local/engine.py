@@ -33,7 +33,9 @@ class LocalEngine:
     `model` is a folder or a name on the Hugging Face Hub. `device` is "cpu", "cuda" (the visible GPUs in
     turn), "cuda:N", or one of those for each rank; by default GPUs if there are any. `dtype` defaults to the
     checkpoint's. At most `max_batch` prompts are generated together. `timeout` is the longest time without
-    a new token. The constructor returns once the model is loaded. Threads may share an engine; their calls
+    a new token; a link's waits have `connect`'s instead.
+
+    The constructor returns once the model is loaded. Threads may share an engine; their calls
     take turns. `kv_cache_bytes` sets aside that much on each rank for the KV cache; by default a hand-over
     gives it most of what is free once the trainer has left, and otherwise it grows as needed.
     """

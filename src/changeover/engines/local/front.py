@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,14 +18,16 @@ from changeover.engines.base.admission import Scheduler
 from changeover.engines.base.client import checked
 from changeover.engines.base.gate import Gate
 from changeover.engines.base.messages import Answer, Command
-from changeover.engines.base.state import State
+from changeover.engines.base.state import State, furthest
 from changeover.engines.local.messages import LOAD_SECONDS, Control, Generate, Load, Progress, Request, Result
 from changeover.engines.local.workers import Workers
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, TimedOutError
 from changeover.sync.report import Phase
+from changeover.sync.wording import TIMEOUT
 
 _KEPT_PHASES = 4096
 _POLL_SECONDS = 1.0
+_OWN_TIMEOUT = "LocalEngine(timeout=...)"
 
 
 class _Turns(Scheduler):
@@ -55,12 +58,14 @@ class _Turns(Scheduler):
 
 class Front:
     name = "LocalEngine"
+    ignores_frozen = True
+    """Its sleep knows only what a checkpoint holds."""
 
     def __init__(self, load: Load, size: int) -> None:
         """Returns once the model is loaded."""
         self.phases: deque[tuple[int, Phase]] = deque(maxlen=_KEPT_PHASES)
         """What each rank has done lately, for a trace."""
-        self._size, self._timeout, self._patience = size, load.timeout, load.timeout
+        self._size, self._timeout = size, load.timeout
         self._turn = threading.Condition()
         self._linked = self._receiving = False
         self._results: dict[int, Result] = {}
@@ -79,9 +84,7 @@ class Front:
 
     @property
     def state(self) -> State:
-        order: list[State] = ["asleep", "broken", "mapped", "serving"]
-        states = (result.answer.state for result in self._results.values())
-        return "updating" if self._receiving else min(states, key=order.index)
+        return "updating" if self._receiving else furthest(one.answer.state for one in self._results.values())
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -91,7 +94,7 @@ class Front:
             while admission.closed:
                 self._turn.wait(_POLL_SECONDS)
                 admission.poll()
-            self._settle()
+            self._settle(self._timeout)
             yield
 
     def request(self, request: Request) -> Result:
@@ -103,50 +106,64 @@ class Front:
             return self._results[0]
 
     def call(self, command: Command, seconds: float | None) -> list[Answer]:
-        """A command's wait has the engine's own timeout. That of `receive` lasts until `close`."""
+        """The link's timeout governs a command's waits. That of `receive` lasts until `close`."""
         answers: list[Answer] = []
-        # Its sleep knows only what a checkpoint holds, so it has nothing frozen.
         command = msgspec.structs.replace(command, config=msgspec.structs.replace(command.config, frozen=()))
-        with self._turn:
+        self._linked &= command.verb != "detach"
+        if not self._turn.acquire(timeout=(limit := seconds or command.config.timeout)):
+            raise TimedOutError(
+                f"{self.name}: Requests were still running after {limit:g} s, and nothing has changed; "
+                f"wait for them, or raise {TIMEOUT}",
+                ranks=[self.name],
+                engine_serves=self.state == "serving" or None,
+            )
+        try:
             if command.verb == "attach" and self._linked:
                 raise ChangeoverError("The engine already has a link. Close that one first.")
-            self._linked &= command.verb != "detach"
-            try:
-                self._gate.submit(command, self._ask, answers.extend)
-            finally:
-                self._turn.notify_all()
+            self._gate.submit(command, partial(self._ask, limit), answers.extend)
             self._linked |= command.verb == "attach" and not any(answer.error for answer in answers)
+        finally:
+            self._turn.notify_all()
+            self._turn.release()
         return answers
 
     def close(self) -> None:
         if self._receiving:
-            self.workers.close("The engine never finished a sync, and was ended. Start a new LocalEngine.")
+            self.workers.close("The engine never finished a sync, and was ended.")
 
-    def _ask(self, command: Command) -> list[Answer]:
+    def _ask(self, seconds: float, command: Command) -> list[Answer]:
         self._receiving = command.verb == "receive"
         try:
-            extra = command.config.timeout if command.verb == "attach" else 0
-            return self._exchange(Control(command), math.inf if self._receiving else self._timeout + extra)
+            return self._exchange(Control(command), math.inf if self._receiving else seconds, TIMEOUT)
         finally:
             self._receiving = False
 
-    def _exchange(self, request: Request, patience: float) -> list[Answer]:
-        self._settle()
-        self.workers.send(request, self._timeout)
-        self._owing, self._patience = set(range(self._size)), patience
-        return self._settle()
+    def _exchange(self, request: Request, seconds: float, setting: str = _OWN_TIMEOUT) -> list[Answer]:
+        self._settle(seconds, setting)
+        with self._ending():
+            self.workers.send(request, self._timeout if seconds == math.inf else seconds, setting)
+        self._owing = set(range(self._size))
+        return self._settle(seconds, setting)
 
-    def _settle(self) -> list[Answer]:
-        """Wait for the answers to the last request, which an interrupted call leaves outstanding."""
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        """When one worker fails, all are ended."""
         try:
+            yield
+        except ChangeoverError as error:
+            if self.workers.failure is None or len(self._results) < self._size:
+                raise
+            error.engine_serves = False
+            raise error.saying(f"{error} To go on, start a new LocalEngine.") from None
+
+    def _settle(self, seconds: float, setting: str = _OWN_TIMEOUT) -> list[Answer]:
+        """Wait for the answers to the last request, which an interrupted call leaves outstanding."""
+        with self._ending():
             while self._owing:
-                rank, message = self.workers.next(self._owing, self._patience)
+                rank, message = self.workers.next(self._owing, seconds, setting)
                 if isinstance(message, Result):
                     self._results[rank] = message
                     self._owing.remove(rank)
                     self.phases.extend((rank, phase) for phase in message.phases)
             self.workers.check()
-        except ChangeoverError as error:
-            remedy = " To go on, start a new LocalEngine." if len(self._results) == self._size else ""
-            raise ChangeoverError(f"{error}{remedy}") from None
         return self._gate.observe([self._results[rank].answer for rank in sorted(self._results)])

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from changeover.engines.local.channel import Seat
+from changeover.engines.local.channel import Placement
 from changeover.errors import ChangeoverError
 
 
@@ -42,24 +42,24 @@ def backend_for(devices: Sequence[torch.device]) -> str:
     return "cpu:gloo,cuda:nccl" if own_gpus else "gloo"
 
 
-def take_device(seat: Seat, device: str | Sequence[str] | None) -> list[torch.device]:
+def take_device(placement: Placement, device: str | Sequence[str] | None) -> list[torch.device]:
     """Bind this process to its device, before anything can open a context on GPU 0. Returns all ranks'."""
-    devices = place(device, seat.size, torch.cuda.device_count())
-    if devices[seat.rank].type == "cuda":
-        torch.cuda.set_device(devices[seat.rank])
+    devices = place(device, placement.size, torch.cuda.device_count())
+    if devices[placement.rank].type == "cuda":
+        torch.cuda.set_device(devices[placement.rank])
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // seat.size))
+        torch.set_num_threads(max(1, torch.get_num_threads() // placement.size))
     return devices
 
 
-def join_group(seat: Seat, devices: Sequence[torch.device], timeout: float) -> None:
+def join_group(placement: Placement, devices: Sequence[torch.device], timeout: float) -> None:
     """Initialise the default process group. It always takes CPU tensors, too."""
     dist.init_process_group(
         backend_for(devices),
-        store=dist.FileStore(os.path.join(seat.directory, "rendezvous"), seat.size),
-        rank=seat.rank,
-        world_size=seat.size,
+        store=dist.FileStore(os.path.join(placement.directory, "rendezvous"), placement.size),
+        rank=placement.rank,
+        world_size=placement.size,
         timeout=timedelta(seconds=timeout),
     )

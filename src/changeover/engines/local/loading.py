@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, __version__
 from changeover.engines.local.config import read_config, unloadable
 from changeover.engines.local.group import backend_for
 from changeover.engines.local.messages import Load
-from changeover.errors import ChangeoverError, describe, some
+from changeover.errors import ChangeoverError, MismatchError, UnsupportedError, describe, some
 from changeover.sources.safetensors import Checkpoint
 from changeover.tracing.transformers_tp import sharding_options
 
@@ -48,8 +48,9 @@ def load_weights(model: str, trust_remote_code: bool, **options: Any) -> Any:
         raise unloadable(model, error) from error
     loaded, outcome = result
     if missing := sorted(outcome["missing_keys"]):  # transformers has given them random values
-        raise ChangeoverError(
-            f"{model} has no weights for {some(missing)}. Save the whole model, with its own config.json."
+        raise MismatchError(
+            f"{model} has no weights for {some(missing)}. Save the whole model, with its own config.json.",
+            tensors=missing,
         )
     return loaded
 
@@ -82,7 +83,7 @@ def tensor_parallel_plan(config: Any, size: int, can_gather: bool, trust_remote_
     plan: dict[str, str] = dict(skeleton.tp_plan or {})
     text = config.get_text_config(decoder=True)
     if not text.base_model_tp_plan:
-        raise ChangeoverError(
+        raise UnsupportedError(
             f"transformers {__version__} has no tensor-parallel plan for {config.model_type}. Use tp=1."
         )
     if any("attn" in name and style == "colwise" for name, style in plan.items()):

@@ -3,7 +3,7 @@
 import os
 import traceback
 
-from changeover.engines.local.channel import Channel, Crash, Seat, meet_parent
+from changeover.engines.local.channel import Channel, Crash, Placement, meet_parent
 from changeover.engines.local.messages import (
     LOAD_SECONDS,
     Completion,
@@ -16,13 +16,13 @@ from changeover.engines.local.messages import (
     Result,
     Resume,
 )
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, Fault, describe
 
 _TRACED = ("sleep", "wake_weights", "restore", "wake_cache")
 
 
 class Worker:
-    def __init__(self, channel: Channel, seat: Seat, load: Load) -> None:
+    def __init__(self, channel: Channel, placement: Placement, load: Load) -> None:
         # These take seconds, and come after `meet_parent` so that an orphan does not sit through them.
         import transformers
 
@@ -34,13 +34,13 @@ class Worker:
         from changeover.sync.timeline import Timeline
 
         transformers.logging.disable_progress_bar()
-        devices = take_device(seat, load.device)
-        if seat.size > 1:
-            join_group(seat, devices, max(load.timeout, LOAD_SECONDS))
-        self._seat = seat
-        model = load_shard(load, devices, seat.rank)
-        self._sampler = Sampler(model, load, devices[seat.rank], lambda: channel.send(Progress()))
-        self._adapter = LocalAdapter(model, devices[seat.rank], seat, load)
+        devices = take_device(placement, load.device)
+        if placement.size > 1:
+            join_group(placement, devices, max(load.timeout, LOAD_SECONDS))
+        self._placement = placement
+        model = load_shard(load, devices, placement.rank)
+        self._sampler = Sampler(model, load, devices[placement.rank], lambda: channel.send(Progress()))
+        self._adapter = LocalAdapter(model, devices[placement.rank], placement, load)
         self._rank = Rank(self._adapter)
         self._timeline = Timeline()
 
@@ -65,38 +65,38 @@ class Worker:
                 answer = rank.attempt(lambda: rank.resume(tags))
         timeline.end()
         phases, timeline.phases = timeline.phases, []
-        return Result(answer, phases, completions if self._seat.rank == 0 else [])
+        return Result(answer, phases, completions if self._placement.rank == 0 else [])
 
-    def _generate(self, request: Generate) -> tuple[list[Completion], str | None]:
+    def _generate(self, request: Generate) -> tuple[list[Completion], Fault | None]:
         try:
             return self._sampler.generate(request, self._rank.guard.version, self._adapter.slab), None
         except Exception as error:
             # Only a ChangeoverError is known to reach all ranks at the same point. After any other, this
             # rank's peers may be waiting in a collective that it will never join.
-            if self._seat.size > 1 and not isinstance(error, ChangeoverError):
+            if self._placement.size > 1 and not isinstance(error, ChangeoverError):
                 raise
             return [], _explain(error)
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception) -> Fault:
     import torch
 
     if isinstance(error, ChangeoverError):
-        return str(error)
+        return Fault.of(error)
     if isinstance(error, torch.OutOfMemoryError):
-        return f"{describe(error)} Lower max_batch or max_new_tokens, or raise tp."
+        return Fault(f"{describe(error)} Lower max_batch or max_new_tokens, or raise tp.")
     traceback.print_exception(error)
-    return f"{describe(error)} (its traceback is on standard error)"
+    return Fault(f"{describe(error)} (its traceback is on standard error)")
 
 
 def main() -> None:
-    channel, seat = meet_parent(Request)
+    channel, placement = meet_parent(Request)
     # The engine shares its cores with a trainer. OpenMP threads that spin while one of them is descheduled
     # make CPU generation several times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         request = channel.receive()
-        worker = Worker(channel, seat, request)
+        worker = Worker(channel, placement, request)
         while request is not None:
             channel.send(worker.answer(request))
             request = channel.receive()

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from changeover.engines.local.channel import Channel, Crash, encode
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, Fault, PeerLostError, TimedOutError
 
 # What a launcher tells the parent about the parent's own job. Workers form a job of their own.
 _LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}
@@ -71,7 +71,7 @@ class Workers:
     """
 
     def __init__(self, module: str, size: int, replies: Any, role: str) -> None:
-        self.failure: str | None = None
+        self.failure: Fault | None = None
         self._role = role
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
@@ -81,7 +81,8 @@ class Workers:
             try:
                 self._start(module, rank, size, directory, replies)
             except OSError as error:
-                self._fail(f"Can't start {role} rank {rank}: {error}. Use fewer ranks, or raise the limit.")
+                remedy = "Use fewer ranks, or raise the limit."
+                self._fail(ChangeoverError(f"Can't start {role} rank {rank}: {error}. {remedy}"), [rank])
 
     def _start(self, module: str, rank: int, size: int, directory: str, replies: Any) -> None:
         ours, theirs = socket.socketpair()
@@ -105,13 +106,13 @@ class Workers:
     def check(self) -> None:
         """Raise unless every worker is alive."""
         if self.failure is not None:
-            raise ChangeoverError(self.failure)
+            raise self.failure.error()
         for rank, process in enumerate(self._processes):
             if process.poll() is not None:
                 self._lost(rank)
 
-    def send(self, message: msgspec.Struct, timeout: float) -> None:
-        """Send one message to every worker."""
+    def send(self, message: msgspec.Struct, timeout: float, setting: str = "") -> None:
+        """Send one message to every worker. `setting` is how the user changes `timeout`."""
         frame = encode(message)
         self.check()
         for rank, channel in enumerate(self._channels):
@@ -119,17 +120,17 @@ class Workers:
             try:
                 channel.socket.sendall(frame)
             except TimeoutError:
-                self._stalled([rank], timeout)
+                self._stalled([rank], timeout, setting)
             except OSError:
                 self._lost(rank)
             except BaseException:
                 self.close(f"The {self._role} was interrupted in the middle of a message.")
                 raise
 
-    def next(self, awaited: Collection[int], timeout: float) -> tuple[int, Any]:
+    def next(self, awaited: Collection[int], timeout: float, setting: str = "") -> tuple[int, Any]:
         """The next message from any worker, with its rank. Silence is blamed on the `awaited` ranks."""
         if self.failure is not None:
-            raise ChangeoverError(self.failure)
+            raise self.failure.error()
         ranks = {channel.socket.fileno(): rank for rank, channel in enumerate(self._channels)}
         readable = select.poll()
         for descriptor in ranks:
@@ -150,21 +151,23 @@ class Workers:
                 # A dead worker's socket stays open if it had forked.
                 self.check()
                 if time.monotonic() > deadline:
-                    self._stalled(awaited, timeout)
+                    self._stalled(awaited, timeout, setting)
 
     def close(self, reason: str | None = None) -> None:
-        self.failure = self.failure or reason or f"The {self._role} is closed."
+        self.failure = self.failure or Fault.of(PeerLostError(reason or f"The {self._role} is closed."))
         self._end()
 
-    def _fail(self, reason: str) -> NoReturn:
-        self.close(reason)
-        raise ChangeoverError(reason) from None
+    def _fail(self, error: ChangeoverError, ranks: Collection[int]) -> NoReturn:
+        error.ranks = error.ranks or tuple(f"{self._role} rank {rank}" for rank in sorted(ranks))
+        self.failure = self.failure or Fault.of(error)
+        self._end()
+        raise self.failure.error() from None
 
     def _lost(self, rank: int) -> NoReturn:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._processes[rank].wait(5)
         ending = _how_it_ended(self._processes[rank].returncode)
-        self._fail(f"{self._role.capitalize()} rank {rank} {ending}.")
+        self._fail(PeerLostError(f"{self._role.capitalize()} rank {rank} {ending}."), [rank])
 
     def _crashed(self, rank: int, crash: Crash) -> NoReturn:
         # A crashed worker waits to be ended, so its peers see nothing. But one that is killed breaks its
@@ -172,11 +175,11 @@ class Workers:
         if len(self._processes) > 1:
             time.sleep(0.2)
             self.check()
-        self._fail(f"{self._role.capitalize()} rank {rank} failed: {crash.cause}")
+        error = crash.fault.error()
+        self._fail(error.saying(f"{self._role.capitalize()} rank {rank} failed: {error}"), [rank])
 
-    def _stalled(self, ranks: Collection[int], timeout: float) -> NoReturn:
+    def _stalled(self, ranks: Collection[int], timeout: float, setting: str) -> NoReturn:
         which = ", ".join(f"rank {rank} (process {self._processes[rank].pid})" for rank in sorted(ranks))
-        self._fail(
-            f"{self._role.capitalize()} {which} made no progress for {timeout:g} s. "
-            "If the machine is just slow, raise the timeout."
-        )
+        what = f"{self._role.capitalize()} {which} made no progress for {timeout:g} s"
+        remedy = f" If the machine is just slow, raise {setting}." if setting else ""
+        self._fail(TimedOutError(f"{what}.{remedy}"), ranks)

@@ -15,7 +15,7 @@ from changeover.engines.sglang import releases
 from changeover.engines.sglang.releases import HOOKS, message
 from changeover.engines.sglang.scheduler import Ranks
 from changeover.engines.sglang.weights import Weights
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.memory.devices import identify
 
 GRAPHS = "cuda_graph"
@@ -37,7 +37,7 @@ class SGLangAdapter(EngineAdapter):
             "the Rust server": getattr(scheduler, "rust_server", None) is not None,
         }
         if used := [feature for feature, on in unsupported.items() if on]:
-            raise ChangeoverError(f"changeover can't drive SGLang with {used[0]} yet. Start it without.")
+            raise UnsupportedError(f"changeover can't drive SGLang with {used[0]} yet. Start it without.")
         copy = releases.data_parallel_copy(scheduler)
         self.group, self.group_size = f"/dp{copy}" if copy else "", ranks.size
         self.rank = copy * ranks.size + ranks.rank
@@ -72,7 +72,7 @@ class SGLangAdapter(EngineAdapter):
 
     def share(self, ranks_on: Mapping[str, int]) -> None:
         if self.gpu is not None and not self._can_sleep:
-            raise ChangeoverError(
+            raise UnsupportedError(
                 "It can't give up its GPU memory. Start it with --enable-memory-saver, or connect with "
                 "neither optimizer= nor offload=."
             )

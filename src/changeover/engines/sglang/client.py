@@ -12,26 +12,25 @@ from changeover.engines.base.messages import Answer, Command, encode
 from changeover.engines.sglang import releases
 from changeover.engines.sglang.carrier import MARK, from_message
 from changeover.engines.sglang.front import announce
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, PeerLostError, UnsupportedError
 
 if TYPE_CHECKING:
     from changeover.engines.base.http import Server
 
-_PROBE_SECONDS = 30.0
 _CARRIER = "/weights_checker"
 
 
-def for_server(server: "Server") -> Channel | None:
+def for_server(server: "Server", seconds: float) -> Channel | None:
     from changeover.engines.base.http import KeyRefused
 
     try:
         for path in ("/model_info", "/get_model_info"):  # an old release is told so, not taken for a stranger
-            status, body = server.get(path, _PROBE_SECONDS)
+            status, body = server.get(path, seconds)
             if status == 200 and isinstance(body, dict) and "is_generation" in body:
                 return _ServerChannel(server)
     except KeyRefused:
         # A server with two keys takes the admin's only on the routes for weights. This command does nothing.
-        _, body = server.post(_CARRIER, {"action": MARK}, _PROBE_SECONDS)
+        _, body = server.post(_CARRIER, {"action": MARK}, seconds)
         if not isinstance(body, dict) or "success" not in body:
             raise
         return _ServerChannel(server)
@@ -90,7 +89,11 @@ class _EngineChannel(PolledChannel):
         except psutil.Error:
             running = False
         if not running or (self._socket is not None and self._socket.closed):
-            raise ChangeoverError(f"{self.name} has died or been shut down. Start another, and connect.")
+            raise PeerLostError(
+                f"{self.name} has died or been shut down. Start another, and connect.",
+                ranks=[self.name],
+                engine_serves=False,
+            )
 
     def _by_socket(self, text: str, check: Callable[[], None]) -> str:
         import zmq
@@ -136,9 +139,9 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 def _answers(name: str, message: object) -> list[Answer]:
     if (answers := from_message(message)) is None:
-        raise ChangeoverError(
-            f"{name} hasn't loaded changeover's plugin. Install changeover in SGLang's environment, name it "
-            "in SGLANG_PLUGINS if that is set, and restart the engine. If you have, the engine's log says "
-            "why the plugin failed."
+        raise UnsupportedError(
+            f"{name} hasn't loaded changeover's plugin. Install this release of changeover in SGLang's "
+            "environment, name it in SGLANG_PLUGINS if that is set, and restart the engine. If you have, the "
+            "engine's log says why the plugin failed."
         )
     return answers

@@ -14,10 +14,10 @@ from changeover.engines.base.messages import Answer
 from changeover.engines.sglang import front, releases
 from changeover.engines.sglang.carrier import command_in, to_message
 from changeover.engines.sglang.releases import HOOKS
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, Fault, UnsupportedError, describe
 
 if TYPE_CHECKING:
-    from changeover.engines.sglang.intake import Intake
+    from changeover.engines.sglang.dispatcher import Dispatcher
 
 log = logging.getLogger("changeover")
 
@@ -43,33 +43,35 @@ def _wrap(target: Hook, around: Callable[..., Any]) -> None:
 class _Plugin:
     def __init__(self, reason: str | None) -> None:
         self.reason = reason
-        self._intake: Intake | None = None
+        self._dispatcher: Dispatcher | None = None
 
     def take(self, original: Callable[..., None], scheduler: Any, recv_reqs: list[Any]) -> None:
-        if self._intake is None and self.reason is None:
+        if self._dispatcher is None and self.reason is None:
             if all(releases.kind_of(request) in (None, "work", "abort") for request in recv_reqs):
                 return original(scheduler, recv_reqs)
             self._open(scheduler, partial(original, scheduler))
-        if self._intake is None:
+        if self._dispatcher is None:
             return original(scheduler, recv_reqs)
-        return self._intake.take(recv_reqs)
+        return self._dispatcher.take(recv_reqs)
 
     def idle(self, original: Callable[..., None], scheduler: Any) -> None:
-        if self._intake is None or not self._intake.admission.closed:
+        if self._dispatcher is None or not self._dispatcher.admission.closed:
             original(scheduler)
 
     def decline(self, original: Callable[..., Any], owner: Any, recv_req: Any) -> Any:
-        """A command gets this far only if no Intake has taken it."""
+        """A command gets this far only if no Dispatcher has taken it."""
         if command_in(recv_req) is None:
             return original(owner, recv_req)
         reason = self.reason or f"SGLang no longer calls {releases.INTAKE.name}. {HOOKS.remedy}"
-        return releases.output_for(recv_req, True, to_message([Answer(error=reason)]))
+        return releases.output_for(
+            recv_req, True, to_message([Answer(fault=Fault.of(UnsupportedError(reason)))])
+        )
 
     def _open(self, scheduler: Any, dispatch: Callable[[list[Any]], None]) -> None:
         try:
-            from changeover.engines.sglang.intake import Intake
+            from changeover.engines.sglang.dispatcher import Dispatcher
 
-            self._intake = Intake(scheduler, dispatch)
+            self._dispatcher = Dispatcher(scheduler, dispatch)
         except ChangeoverError as error:
             self.reason = str(error)
         except Exception as error:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 
 from changeover.engines.base.admission import Scheduler
 from changeover.engines.sglang import releases
 from changeover.engines.sglang.releases import message
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, Fault
 
 
 class Ranks:
@@ -42,9 +43,9 @@ class Ranks:
         try:
             step()
         except Exception as error:
-            failure = describe(error)
+            failure = msgspec.json.encode(Fault.of(error)).decode()
         if failure := max(self.gather(failure)):
-            raise ChangeoverError(failure)
+            raise msgspec.json.decode(failure, type=Fault).error()
 
     def barrier(self) -> None:
         dist.barrier(self._group)
@@ -52,7 +53,7 @@ class Ranks:
 
 class SGLangScheduler(Scheduler):
     def __init__(self, scheduler: Any, ranks: Ranks, dispatch: Callable[[list[Any]], None]) -> None:
-        """`dispatch` is SGLang's own intake."""
+        """`dispatch` is SGLang's own."""
         self._scheduler, self._ranks, self._dispatch = scheduler, ranks, dispatch
 
     def admit(self, request: Any) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from changeover.engines.base.derived import refuse_derived
 from changeover.engines.sglang import releases
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.formats.fp8_block import Fp8Block
 from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import matches, walk
@@ -142,9 +142,10 @@ class _Layer:
 
     def _overwrite(self, key: str, old: torch.Tensor, new: object) -> None:
         if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
-            raise ChangeoverError(
+            raise UnsupportedError(
                 f"{type(self._method).__name__} gave {self._prefix}{key} another shape or dtype than it "
-                "had at start-up, so it can't be updated in place. Choose another kernel back end."
+                "had at start-up, so it can't be updated in place. Choose another kernel back end.",
+                tensors=[f"{self._prefix}{key}"],
             )
         with torch.inference_mode():
             old.copy_(new)

@@ -15,7 +15,7 @@ from changeover.engines.vllm import releases
 from changeover.engines.vllm.pool import Pool, PoolState
 from changeover.engines.vllm.releases import HOOKS
 from changeover.engines.vllm.weights import Weights
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.formats.fp8_block import Fp8Block
 from changeover.memory.devices import Devices
 
@@ -59,7 +59,7 @@ class WorkerAdapter(EngineAdapter):
 
     def share(self, ranks_on: Mapping[str, int]) -> None:
         if self.keeps_weights and self._device.type != "cpu":
-            raise ChangeoverError(
+            raise UnsupportedError(
                 "The engine can't give up its memory. Start it with enable_sleep_mode=True "
                 "(--enable-sleep-mode), or give it GPUs of its own."
             )
@@ -122,27 +122,27 @@ class WorkerAdapter(EngineAdapter):
 def _check_settings(config: Any) -> None:
     parallel, offload = config.parallel_config, config.offload_config
     if parallel.enable_eplb:
-        raise ChangeoverError(
+        raise UnsupportedError(
             "Expert rebalancing (enable_eplb) moves experts away from the slots that vLLM's loader "
             "fills. Start the engine without it."
         )
     if parallel.data_parallel_size > 1:
-        raise ChangeoverError(
+        raise UnsupportedError(
             "changeover can't drive data_parallel_size above 1. Start each copy as an engine of its own, "
             "and pass the list of them."
         )
     if offload.prefetch.offload_group_size or offload.uva.cpu_offload_gb:
-        raise ChangeoverError(
+        raise UnsupportedError(
             "Weights that vLLM offloads to the host can't be synced. Start the engine without "
             "cpu_offload_gb and offload_group_size."
         )
     if (blocks := _fp8_blocks(config)) not in (None, list(Fp8Block.block)):
-        raise ChangeoverError(
+        raise UnsupportedError(
             f"Its FP8 blocks are {blocks}, and only 128 x 128 can be synced. Start the engine "
             "from such a checkpoint."
         )
     if config.model_config.enable_sleep_mode and releases.sleep_backend(config.model_config) != "cumem":
-        raise ChangeoverError('Only the sleep_mode_backend "cumem" is supported. Start the engine with it.')
+        raise UnsupportedError('Only the sleep_mode_backend "cumem" is supported. Start the engine with it.')
 
 
 def _fp8_blocks(config: Any) -> list[int] | None:

@@ -4,24 +4,22 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from changeover.engines.base.client import Channel, PolledChannel, in_background
+from changeover.engines.base.client import Background, Channel, PolledChannel
 from changeover.engines.base.messages import Answer, Command, decode_answers, encode
-from changeover.engines.vllm.plugin import COMMAND, GREETING, STATUS
+from changeover.engines.vllm.methods import COMMAND, GREETING, STATUS
 from changeover.engines.vllm.releases import HOOKS
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, MismatchError, PeerLostError, UnsupportedError, describe
 
 if TYPE_CHECKING:
     from changeover.engines.base.http import Server
-
-_PROBE_SECONDS = 30.0
 
 
 def for_object(engine: object) -> Channel | None:
     return _ToObject(engine) if any(kind.__name__ == "LLM" for kind in type(engine).__mro__) else None
 
 
-def for_server(server: "Server") -> Channel | None:
-    reply = server.get("/version", _PROBE_SECONDS)
+def for_server(server: "Server", seconds: float) -> Channel | None:
+    reply = server.get("/version", seconds)
     ours = reply.status == 200 and isinstance(reply.body, dict) and "version" in reply.body
     return _ToServer(server) if ours else None
 
@@ -40,16 +38,18 @@ class RpcChannel(PolledChannel, ABC):
         results = self.rpc(COMMAND, None, [encode(command)], seconds)
         answers = decode_answers(results[0]) if isinstance(results, list) and results else None
         if answers is None:
-            raise ChangeoverError(f"{self.name} gave an answer that isn't changeover's: {results!r:.200}")
+            raise MismatchError(
+                f"{self.name} gave an answer that isn't from this changeover release: {results!r:.300}"
+            )
         return answers
 
     def _greet(self, seconds: float | None) -> None:
         match self.rpc(*GREETING, [], seconds):
             case [dict() as greeting] if COMMAND in greeting:
                 if greeting[COMMAND] is not None:
-                    raise ChangeoverError(f"{self.name}: {greeting[COMMAND]!s:.2000}")
+                    raise UnsupportedError(f"{self.name}: {greeting[COMMAND]!s:.2000}")
             case _:
-                raise ChangeoverError(
+                raise UnsupportedError(
                     f"{self.name} hasn't loaded changeover's plugin. Install changeover in the engine's "
                     "environment, add it to VLLM_PLUGINS if that is set, and restart the engine. If it is "
                     f"there already, see the engine's log. It needs vLLM {HOOKS.oldest} or later."
@@ -84,11 +84,16 @@ class _ToObject(RpcChannel):
 
     def check_alive(self) -> None:
         if getattr(getattr(self._llm.llm_engine.engine_core, "resources", None), "engine_dead", False):
-            raise ChangeoverError("vLLM has died. See its log, start it again, and connect again.")
+            raise PeerLostError(
+                "vLLM has died. See its log, start it again, and connect again.",
+                ranks=[self.name],
+                engine_serves=False,
+            )
 
     def rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
-        future = in_background(lambda: self._llm.collective_rpc(method, timeout, tuple(args)))
+        future = Background(lambda: self._llm.collective_rpc(method, timeout, tuple(args)))
         self.wait(future, seconds)
+        future.join(seconds)
         try:
             return future.result()
         except Exception as error:

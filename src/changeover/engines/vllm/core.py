@@ -13,9 +13,9 @@ from changeover.engines.base.messages import Answer, Command, decode_command, en
 from changeover.engines.base.state import KV_CACHE
 from changeover.engines.vllm import releases, worker
 from changeover.engines.vllm.backend import Updates
-from changeover.engines.vllm.plugin import COMMAND, STATUS
+from changeover.engines.vllm.methods import COMMAND, STATUS
 from changeover.engines.vllm.scheduler import CoreScheduler
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, Fault, UnsupportedError
 
 _ATTRIBUTE = "_changeover"
 
@@ -32,13 +32,13 @@ def serve(core: Any, method: str, args: Any = (), kwargs: Any = None) -> Any:
     try:
         command = decode_command(args[0] if len(args) == 1 else None)
         if core.vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
-            raise ChangeoverError(
+            raise UnsupportedError(
                 "connect needs one handle to all of an engine's ranks, which external_launcher doesn't "
                 "give. Start the engine with another distributed_executor_backend."
             )
         return _taken_over(core).submit(command, lambda answers: [encode(answers)])
     except Exception as error:
-        return [encode([Answer(error=describe(error))])]
+        return [encode([Answer(fault=Fault.of(error))])]
 
 
 def _taken_over(core: Any) -> "Core":

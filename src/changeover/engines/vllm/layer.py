@@ -8,7 +8,7 @@ from torch import nn
 
 from changeover.engines.vllm import processing, releases
 from changeover.engines.vllm.snapshot import Snapshot, overwrite, same_view
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, UnsupportedError, describe
 from changeover.tracing.sandbox import same_bytes
 
 _PERIOD = 1_000_003
@@ -154,7 +154,7 @@ class Layer:
             raise self._refusal(str(error)) from None
 
     def _refusal(self, cause: str) -> ChangeoverError:
-        return ChangeoverError(
+        return UnsupportedError(
             f"vLLM's processing of {self.name} can't be repeated in place ({cause}). Start the engine with "
             "another kernel backend or quantisation."
         )

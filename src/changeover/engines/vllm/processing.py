@@ -10,7 +10,7 @@ from torch import nn
 
 from changeover.engines.vllm import releases
 from changeover.engines.vllm.releases import STEP
-from changeover.errors import ChangeoverError
+from changeover.errors import UnsupportedError
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def refuse_own_steps(module: nn.Module, is_model: bool = True) -> None:
     if is_attention(module):
         return
     if releases.has_own_step(module, is_model=is_model):
-        raise ChangeoverError(
+        raise UnsupportedError(
             f"{type(module).__name__} has a step of its own after loading, which changeover can't repeat, "
             "so it can't take new weights. Restart the engine on the new checkpoint."
         )

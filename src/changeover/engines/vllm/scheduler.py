@@ -62,9 +62,11 @@ class CoreScheduler(Scheduler):
         self.version = version
         releases.set_version(self._core, version)
 
-    def poll_within(self, seconds: float) -> None:
+    def poll_within(self, seconds: float | None) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        if seconds is None:
+            return
         if self.has_loop:
             self._timer = threading.Timer(seconds, self.nudge)
             self._timer.daemon = True

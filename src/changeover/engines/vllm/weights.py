@@ -16,7 +16,7 @@ from torch import nn
 
 from changeover.engines.vllm import processing, releases
 from changeover.engines.vllm.layer import Layer
-from changeover.errors import ChangeoverError, some
+from changeover.errors import MismatchError, some
 from changeover.layout.inventory import matches, walk
 from changeover.sync.destination import Sources
 
@@ -89,9 +89,10 @@ class Weights:
             wanted = processing.unpadded(parameter)
             arriving = sources(parameter) if wanted < parameter.numel() else None
             if arriving is not None and (found := sum(arriving.values())) < wanted:
-                raise ChangeoverError(
+                raise MismatchError(
                     f"the trainer sends {found} of the {wanted} elements of {name}, which vLLM pads; send "
-                    "them all"
+                    "them all",
+                    tensors=[name],
                 )
         written = []
         staged: set[str] = set()
@@ -102,9 +103,10 @@ class Weights:
             if len(missing) == len(packed):
                 continue
             if missing:
-                raise ChangeoverError(
+                raise MismatchError(
                     f"{some(missing)} can't be frozen alone, because vLLM repacks a layer's tensors "
-                    "together; send all of that layer or none of it"
+                    "together; send all of that layer or none of it",
+                    tensors=missing,
                 )
             written.append(layer)
             staged.update(*(packed.get(name) or () for name, home in layer.homes.items() if home is None))

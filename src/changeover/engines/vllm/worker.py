@@ -12,11 +12,12 @@ from typing import Any
 import msgspec
 import torch
 
+from changeover.engines.base.client import merged
 from changeover.engines.base.messages import Answer, decode_command
 from changeover.engines.base.rank import Rank
 from changeover.engines.base.state import KV_CACHE, StockStep
 from changeover.engines.vllm.adapter import WorkerAdapter
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, Fault
 
 log = logging.getLogger("changeover")
 _ATTRIBUTE = "_changeover"
@@ -37,7 +38,7 @@ def take_over(wrapper: Any, asleep: list[str]) -> str:
     except Exception as error:
         if not isinstance(error, ChangeoverError):
             log.exception("changeover can't drive this worker")
-        return _encode(Answer(rank=wrapper.worker.rank, error=describe(error)))
+        return _encode(Answer(rank=wrapper.worker.rank, fault=Fault.of(error)))
     setattr(wrapper.worker, _ATTRIBUTE, rank)
     return _encode(rank.status())
 
@@ -63,8 +64,8 @@ def decode(replies: list[str]) -> list[Answer]:
 
 def results(answers: list[Answer]) -> list[None]:
     """What vLLM's own calls give."""
-    if errors := dict.fromkeys(one.error for one in answers if one.error):
-        raise ChangeoverError("\n".join(errors))
+    if errors := [one.fault.error() for one in answers if one.fault]:
+        raise merged(errors)
     return [None] * len(answers)
 
 

@@ -5,11 +5,13 @@ import fcntl
 import importlib
 import os
 import socket
+from dataclasses import replace
 from typing import Any
 
 import ray
 
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import Fault, PeerLostError, TimedOutError
+from changeover.sync.wording import TIMEOUT
 
 _SIOCGIFADDR = 0x8915
 
@@ -55,7 +57,7 @@ class Holder:
         return getattr(self._held, method)(*arguments)
 
 
-class Died(ChangeoverError):
+class Died(PeerLostError):
     pass
 
 
@@ -76,12 +78,16 @@ class Actor:
         try:
             return ray.get(future, timeout=timeout)
         except ray.exceptions.RayTaskError as error:
-            raise ChangeoverError(f"{who} failed: {describe(error.cause)}") from None
+            fault = Fault.of(error.cause)
+            raise replace(
+                fault, message=f"{who} failed: {fault.message}", ranks=fault.ranks or (who,)
+            ).error() from None
         except ray.exceptions.GetTimeoutError:
-            raise ChangeoverError(
-                f"{who} made no progress for {timeout:g} s. If it is just slow, raise the timeout."
+            raise TimedOutError(
+                f"{who} made no progress for {timeout:g} s. If it is slow, raise {TIMEOUT}.", ranks=[who]
             ) from None
         except ray.exceptions.RayError as error:
             raise Died(
-                f"{who} has died, or couldn't start. Every node needs changeover installed. Ray says: {error}"
+                f"{who} has died, or couldn't start. Install changeover on every node. Ray says: {error}",
+                ranks=[who],
             ) from None

@@ -1,9 +1,10 @@
 """An engine in an actor of its own, driven by a link in another."""
 
 from changeover.engines.base.client import PolledChannel
-from changeover.engines.base.messages import GRACE_SECONDS, Answer, Command
+from changeover.engines.base.messages import Answer, Command
 from changeover.engines.dispatch import channel_to
 from changeover.frameworks.ray.actors import Actor
+from changeover.sync.engine_interface import answer_seconds
 
 
 class Hosted:
@@ -23,5 +24,5 @@ class RayEngine(PolledChannel):
     def call(self, command: Command, seconds: float | None) -> list[Answer]:
         answers = self._actor.start("command", command, seconds)
         # The channel in the actor keeps its own deadline, and knows more about a failure.
-        self.wait(answers.future(), seconds and seconds + self._timeout + GRACE_SECONDS)
+        self.wait(answers.future(), seconds and answer_seconds(seconds))
         return list(self._actor.result(answers, self._timeout))

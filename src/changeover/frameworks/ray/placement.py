@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, TimedOutError, describe
 from changeover.frameworks.ray.actors import Actor, Holder
 
 
@@ -70,9 +70,9 @@ def placed(ranks: int, tp: int, separate: int, device: str | None, timeout: floa
 
     try:
         if not group.wait(timeout):
-            raise ChangeoverError(
+            raise TimedOutError(
                 f"Ray found no room in {timeout:g} s for {sum(sizes)} {kind}s, with each engine's {tp} on "
-                "one node. See `ray status`, and end other jobs."
+                "one node. See `ray status`, and end other jobs or raise --timeout."
             )
         trainers = [start(f"Trainer rank {n}", n if separate else n // tp, 1, 2) for n in range(ranks)]
         engines = [

@@ -164,6 +164,5 @@ class OnDemand(TrainerOffloader):
             self._parts.after_sync()
 
     def come_back(self) -> None:
-        sleep, self._sleep, self.away = self._sleep, None, False
-        if sleep is not None:
-            sleep.abandon()
+        self.away = False
+        self.abandon()

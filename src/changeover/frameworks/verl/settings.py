@@ -7,11 +7,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from changeover.engines.supported import ENGINES
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.frameworks.verl import private
 from changeover.frameworks.verl.releases import HOOKS, MEGATRON, ROLLOUTS
 
 _OPTIONS = "actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.changeover"
+SPELLINGS = {name: f"+{_OPTIONS}.{name}={{}}" for name in ("timeout", "ignore", "frozen", "route")} | {
+    "staging_bytes": "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes"
+}
+"""How a job sets what `connect` takes."""
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -45,7 +49,7 @@ def read(config: Any) -> Settings:
     rollout = config.actor_rollout_ref.rollout
     options = _options(rollout.checkpoint_engine.engine_kwargs.get(private.BACKEND))
     if problems := _problems(config, options):
-        raise ChangeoverError("changeover can't run this job:" + "".join(f"\n- {one}" for one in problems))
+        raise UnsupportedError("changeover can't run this job:" + "".join(f"\n- {one}" for one in problems))
     bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes
     return Settings(options, rollout.name, bool(rollout.free_cache_engine), bucket << 20)
 

@@ -1,18 +1,22 @@
 """In each of verl's training processes. The driver calls these functions on all of them at once."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 from changeover.engines.connect import connect
 from changeover.frameworks.verl import private
 from changeover.frameworks.verl.offload import OnDemand, Parts
 from changeover.frameworks.verl.releases import HOOKS
-from changeover.frameworks.verl.settings import Settings
+from changeover.frameworks.verl.settings import SPELLINGS, Settings
 from changeover.frameworks.verl.vllm import ThroughRay
 from changeover.sync.endpoint import process_group
 from changeover.sync.link import Link
 from changeover.sync.report import Report
 from changeover.sync.rollout import Rollout
+from changeover.sync.wording import ROLLOUT_TIMEOUT, worded
+
+_worded = partial(worded, SPELLINGS, {f", or raise {ROLLOUT_TIMEOUT}": ""})
 
 
 class Worker:
@@ -36,11 +40,12 @@ class Worker:
             return
         settings, options, (rank, _) = self._settings, self._settings.options, process_group() or (0, 1)
         engines = [self._engine(url, server) for holder, url, server in servers if holder == rank]
-        hands_over = colocated and settings.sleeps
-        link = self._links[name] = connect(
+        if colocated and settings.sleeps:
+            self._hands_over[name] = OnDemand(self._actor.model, self._parts, options.timeout)
+        self._links[name] = connect(
             self._actor.model,
             engines or None,
-            offload=[self._parts.parameters] if hands_over else None,
+            offload=self._hands_over.get(name),
             timeout=options.timeout,
             verify=options.verify,
             ignore=options.ignore,
@@ -51,9 +56,6 @@ class Worker:
             address=address,
             staging_bytes=settings.staging_bytes,
         )
-        if hands_over:
-            self._hands_over[name] = OnDemand(self._actor.model, self._parts, options.timeout)
-            link._offloader = self._hands_over[name]
 
     def update(self, name: str) -> dict[str, float]:
         if name in self._hands_over:
@@ -98,19 +100,23 @@ def start(process: Any, settings: Settings, follows: bool) -> None:
         process._changeover = Worker(process, settings, follows)
 
 
+@_worded()
 def link(process: Any, *args: Any) -> None:
     process._changeover.link(*args)
 
 
+@_worded()
 def update(process: Any, name: str) -> dict[str, float]:
     worker: Worker = process._changeover
     return worker.update(name)
 
 
+@_worded()
 def finish(process: Any) -> None:
     process._changeover.finish()
 
 
+@_worded()
 def leave(process: Any) -> dict[str, float]:
     worker: Worker = process._changeover
     return worker.leave()

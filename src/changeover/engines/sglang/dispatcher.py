@@ -1,4 +1,4 @@
-"""Stands at a scheduler's intake, where every request passes, whichever front end it came by."""
+"""Dispatches a scheduler's incoming requests, whichever front end they came by."""
 
 import logging
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from changeover.engines.sglang.adapter import SGLangAdapter
 from changeover.engines.sglang.carrier import command_in, to_message
 from changeover.engines.sglang.scheduler import Ranks, SGLangScheduler
 from changeover.engines.sglang.stock import StockUpdates
-from changeover.errors import ChangeoverError, describe
+from changeover.errors import ChangeoverError, Fault, describe
 
 log = logging.getLogger("changeover")
 
 
-class Intake:
+class Dispatcher:
     def __init__(self, scheduler: Any, dispatch: Callable[[list[Any]], None]) -> None:
-        """`dispatch` is SGLang's own intake."""
+        """`dispatch` is SGLang's own."""
         self._scheduler, self._dispatch, self._ranks = scheduler, dispatch, Ranks(scheduler.tp_cpu_group)
         adapter = SGLangAdapter(scheduler, self._ranks)
         self._rank = Rank(adapter)
@@ -61,7 +61,7 @@ class Intake:
         try:
             command = decode_command(text)
         except ChangeoverError as error:
-            reply([Answer(error=str(error))])
+            reply([Answer(fault=Fault.of(error))])
         else:
             self._gate.submit(command, self._ask, reply)
 
