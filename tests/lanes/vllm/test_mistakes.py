@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import changeover
+from changeover.engines.base.messages import PROTOCOL
 from tests.lanes.vllm import engines, models
 from tests.support.processes import fails
 
@@ -96,9 +97,9 @@ def test_expert_rebalancing_and_the_like_are_refused_by_name(server, trainer, ex
 
 def test_bad_commands_get_an_error(server, expected, tmp_path):
     def error(*args):
-        return json.loads(engines.probe(server, "changeover", *args)[0])[0]["error"]
+        return json.loads(engines.probe(server, "changeover", *args)[0])[0]["error"]["message"]
 
-    def command(verb, protocol=2, **config):
+    def command(verb, protocol=PROTOCOL, **config):
         return json.dumps({"verb": verb, "config": config, "protocol": protocol})
 
     assert "JSON text" in error()
