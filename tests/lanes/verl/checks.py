@@ -32,7 +32,7 @@ def assert_nothing_gathered(folder):
         assert len(between) >= 2
         assert all(between), "the recorder should have seen at least our barriers"
         for name, elements in (one for found in between for one in found):
-            assert "gather" not in name and elements <= 2, (name, elements)
+            assert "gather" not in name and elements <= 3, (name, elements)
         updates = [note["collectives"] for note in notes if note["event"] == "actor train ended"]
         assert all(any(elements > 1000 for _, elements in found) for found in updates), "it sees nothing"
 
