@@ -11,8 +11,8 @@ class ChangeoverError(RuntimeError):
     Attributes:
         ranks: the ranks at fault, as the message calls them.
         tensors: every tensor concerned. The message names only the first few.
-        engine_serves: True if the engines' weights are whole, False if an engine refuses requests until a
-            sync succeeds, and None if this rank can't know.
+        engine_serves: whether the engines' weights are whole; from a link, whether they would also take a
+            request now. None if this rank can't know.
     """
 
     def __init__(

@@ -1,5 +1,7 @@
 """The manual names exactly what the package and its commands offer."""
 
+import ast
+import inspect
 import os
 import re
 import subprocess
@@ -11,6 +13,7 @@ import typer
 
 import changeover
 from changeover.cli.main import app
+from changeover.sync.link import Link
 from tests.support.ports import free_port
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -22,6 +25,24 @@ def first_cells(page):
 
 def test_the_public_names():
     assert set(re.findall(r"\[`(\w+)", first_cells("api.md"))) == set(changeover.__all__)
+
+
+def test_the_signatures():
+    block = re.sub(r"#.*", "", re.search(r"```python\n(.*?)```", (DOCS / "api.md").read_text(), re.DOTALL)[1])
+    owners, calls = (
+        {"link": Link},
+        re.findall(r"^(?:(\w+) = )?([\w.]+)(\(.*?\))\s*$", block, re.DOTALL | re.MULTILINE),
+    )
+    for result, name, parameters in calls:
+        owner, _, member = name.rpartition(".")
+        function = getattr(owners[owner] if owner else changeover, member)
+        owners.setdefault(result, function)
+        real = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+        expected = inspect.Signature([p for p in real if p.name != "self"])
+        assert ast.dump(ast.parse(f"def f{parameters}: 0")) == ast.dump(ast.parse(f"def f{expected}: 0")), (
+            name
+        )
+    assert len(calls) > 25
 
 
 @pytest.mark.parametrize("name", ["grpo", "push", "plan"])

@@ -248,7 +248,6 @@ def test_closing_ends_every_thread(address):
             received = pool.submit(receiver.receive)
             assert sender.send().version == received.result(60).version
             names.update(thread.name for thread in threading.enumerate())
-        del sender, receiver
         assert threading.enumerate() == before
         return names
 
