@@ -44,11 +44,15 @@ class Job:
         self.ranks, self.tensors, self.gpus = ranks, tensors, ranks * (1 + separate)
         self.engine_layout = cache(lambda rank: layout(tensors, rank, TP, engine=True))
 
+    def place(self, node):
+        """The number of its GPU, which is also that of the first node on it."""
+        return node if self.gpus > self.ranks else node % self.ranks
+
     def host(self, node):
-        return f"{node % self.gpus // PER_HOST:016x}"
+        return f"{self.place(node) // PER_HOST:016x}"
 
     def gpu(self, node):
-        return f"GPU-{node % self.gpus * 0x9E3779B97F4A7C15F39CC0605CEDC835 % (1 << 128):032x}"
+        return f"GPU-{self.place(node) * 0x9E3779B97F4A7C15F39CC0605CEDC835 % (1 << 128):032x}"
 
     def contact(self, node):
         return m.Contact(
@@ -99,8 +103,7 @@ class Job:
         nbytes -= nbytes % 16
         far = [on for host, on in hosts.items() if host != self.host(rank)]
         return [
-            Stream(nbytes, "gpu", rank, (self.ranks + on[rank % len(on)]) % self.gpus, tuple(on))
-            for on in far
+            Stream(nbytes, "gpu", rank, self.place(self.ranks + on[rank % len(on)]), tuple(on)) for on in far
         ]
 
     @cache  # noqa: B019
