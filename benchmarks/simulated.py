@@ -6,6 +6,7 @@ from changeover.control import messages as m
 from changeover.layout.boxes import counts, dense_strides
 from changeover.layout.records import Layout, Piece, Spec, View
 from changeover.plan.catalogue import Holder
+from changeover.plan.feeds import Cluster
 from changeover.plan.stream import Stream
 
 PER_HOST = TP = 8
@@ -42,6 +43,7 @@ class Job:
 
     def __init__(self, ranks, tensors, separate=True):
         self.ranks, self.tensors, self.gpus = ranks, tensors, ranks * (1 + separate)
+        self._hosts = None
         self.engine_layout = cache(lambda rank: layout(tensors, rank, TP, engine=True))
 
     def place(self, node):
@@ -77,6 +79,7 @@ class Job:
             case m.Finish():
                 return None
             case m.Describe():
+                self._hosts = None
                 return self._metadata(node)
             case m.Plan():
                 taken = {piece.tensor: [piece.box] for piece in self.engine_layout(node % TP).pieces}
@@ -94,17 +97,16 @@ class Job:
 
     def streams(self, rank, request):
         """One feed to each other host with engines, on the rank's rail."""
-        hosts = {}
-        for reader, placement in request.readers.items():
-            hosts.setdefault(placement.host, []).append(reader)
+        if self._hosts is None:
+            self._hosts, owners = {}, Cluster(request.trainers, request.readers).owners
+            for reader, placement in request.readers.items():
+                self._hosts.setdefault(placement.host, {})[reader] = owners[placement.gpu]
         nbytes = 2 * sum(
             piece.box[0][1] * (piece.box[1][1] if piece.box[1:] else 1) for piece in self._shard().pieces
         )
         nbytes -= nbytes % 16
-        far = [on for host, on in hosts.items() if host != self.host(rank)]
-        return [
-            Stream(nbytes, "gpu", rank, self.place(self.ranks + on[rank % len(on)]), tuple(on)) for on in far
-        ]
+        far = [on for host, on in self._hosts.items() if host != self.host(rank)]
+        return [Stream(nbytes, "gpu", rank, sorted(on.values())[rank % len(on)], tuple(on)) for on in far]
 
     @cache  # noqa: B019
     def _shard(self):
