@@ -19,6 +19,7 @@ CHANGES = {
     "offset": lambda t: t.as_strided_(t.shape, t.stride(), 1),
     "dimensions": lambda t: t.unsqueeze_(-1),
     "dtype": lambda t: setattr(t, "data", t.view(torch.int32)),
+    "lazily negated": lambda t: setattr(t, "data", t._neg_view()),
     "released": lambda t: t.untyped_storage().resize_(0),
     "reallocated": lambda t: t.untyped_storage().resize_(1 << 20),
     "shared": lambda t: t.share_memory_() if t.is_cpu else setattr(t, "data", t.cpu()),

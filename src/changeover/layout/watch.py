@@ -34,7 +34,8 @@ def _columns(slots: Sequence[Slot]) -> tuple[list[Any], list[Any]]:
 def _traits(tensor: Any) -> object:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         return None
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+    lazy = tensor.is_neg(), tensor.is_conj()
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), lazy
 
 
 class _Geometry:
