@@ -123,6 +123,17 @@ def test_a_sleeping_engine_refuses_a_sync_and_a_woken_one_is_broken_until_it_has
     assert_same(module, source)
 
 
+def test_an_error_does_not_say_that_dropped_weights_are_whole(address):
+    module, arena = Tensors(checkpoint(SPEC, 0)), changeover.Arena("cpu")
+    arena.adopt(module, keep=False)
+    with changeover.Receiver(module, address, timeout=0.1) as receiver:
+        arena.sleep()
+        arena.wake()
+        with pytest.raises(changeover.TimedOutError) as caught:
+            receiver.receive()
+    assert caught.value.engine_serves is False
+
+
 def test_memory_that_had_to_be_staged_goes_direct_once_it_is_adopted(address):
     source = {name: torch.frombuffer(bytearray(range(64)), dtype=torch.uint8) for name in "ab"}
     module, arena = (

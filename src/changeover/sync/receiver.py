@@ -97,4 +97,4 @@ class Receiver(Endpoint):
             return self._report(commit.version, self._rank.planned, self._rank.written)
 
     def _serves(self, fault: Fault) -> bool:
-        return not self._rank.broken
+        return not self.broken
