@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import changeover
+from changeover.formats.base import format_named
+from changeover.formats.fp8_block import Fp8Block
 from tests.support.processes import Side, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison
 
@@ -96,3 +98,16 @@ def test_a_toy_transport_is_verified_like_any_other(address):
             changeover.Receiver(Tensors(checkpoint(SPEC, 0)), address).receive()
 
     run(Side(train), Side(serve))
+
+
+def test_a_variant_of_block_fp8_is_not_given_to_its_kernel():
+    def define(rank):
+        class PowersOfTwo(Fp8Block):
+            name = "toy-fp8"
+
+            def scales(self, maxima):
+                return super().scales(maxima).log2_().ceil_().exp2_()
+
+        return [format_named(name).fused for name in ("fp8-block", "toy-fp8")]
+
+    assert run(Side(define)) == [[[True, False]]]

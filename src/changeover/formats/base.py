@@ -29,9 +29,10 @@ class Format(ABC):
     block: tuple[int, int]
     """The rows and columns that share a scale."""
     fused = False
-    """The Triton kernel computes this format. Others run on a GPU as torch operations."""
+    """The Triton kernel computes this very format, so it isn't inherited. Others run as torch operations."""
 
     def __init_subclass__(cls) -> None:
+        cls.fused = vars(cls).get("fused", False)
         _formats[cls.name] = cls()
 
     @abstractmethod
