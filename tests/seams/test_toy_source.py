@@ -4,14 +4,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import changeover
 import changeover.sources
-from changeover.sources.base import open_source
+from changeover.sources.base import Source, open_source
 from tests.support.processes import Side, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, poison
 
@@ -44,6 +47,39 @@ def test_a_toy_source_in_one_file_syncs_exactly(address, tmp_path):
                 assert_same(module, checkpoint(SPEC, version))
 
     run(Side(train, 3), Side(serve))
+
+
+def wrapped(module):
+    """A trainer whose source has no layout of its own. Only for a rank's own process."""
+
+    class Unwrapping(Source):
+        @classmethod
+        def open(cls, model, hf_config, ignore):
+            return cls(model.module, ignore) if isinstance(model, SimpleNamespace) else None
+
+    return SimpleNamespace(module=module, source=Unwrapping)
+
+
+def test_a_source_with_no_layout_does_not_take_shards_for_replicas(address):
+    def train(rank):
+        with fails("holds different values"):
+            changeover.Sender(wrapped(Tensors(checkpoint({"w": (2, 9)}, rank))), address).send()
+
+    def serve(rank):
+        with fails("holds different values"):
+            changeover.Receiver(Tensors(checkpoint({"w": (2, 9)}, 0)), address).receive()
+
+    run(Side(train, 2), Side(serve))
+
+
+def test_a_source_with_no_layout_does_not_read_what_fsdp_has_gathered_and_rounded():
+    def train(rank):
+        mesh, precision = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16)
+        model = fully_shard(nn.Linear(4, 4), mesh=mesh, mp_policy=precision)
+        model.unshard()
+        return open_source(wrapped(model), None, ()).learn().layout.tensors["weight"].dtype
+
+    assert run(Side(train, 2)) == [["float32", "float32"]]
 
 
 def test_looking_for_a_source_loads_no_trainer():

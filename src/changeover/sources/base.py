@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from changeover.errors import ChangeoverError
-from changeover.layout.inventory import Holder, Inventory
+from changeover.layout.inventory import Holder, Inventory, reshard
 from changeover.layout.records import Layout
 from changeover.plugins import import_all
 from changeover.sources.shards import Shards
@@ -34,8 +34,6 @@ class Source(ABC):
     takes_hf_config: ClassVar[bool] = False
     from_files: ClassVar[bool] = False
     """The weights are a checkpoint on disk, which nobody trains."""
-    plain_is_whole: ClassVar[bool] = False
-    """A tensor that isn't a DTensor is taken for a whole one, so ranks that have its name must agree."""
 
     def __init__(self, model: Any, ignore: Sequence[str]) -> None:
         self.model, self.ignore = model, ignore
@@ -50,21 +48,24 @@ class Source(ABC):
         return self.model
 
     def layout(self, inventory: Inventory) -> Layout:
-        """Where the checkpoint's boxes lie in the inventory of `tensors()`. By default, names are its own."""
+        """Where the checkpoint's boxes lie in the inventory of `tensors()`.
+
+        By default, names are its own, and a tensor that isn't a DTensor is whole, so its ranks must agree.
+        """
         return inventory.layout()
 
     def refresh(self, *, settled: bool) -> None:  # noqa: B027
         """Make the tensors' values current. If `settled`, the trainer has no collective left to finish."""
 
     def learn(self) -> Shards:
-        holder = self.tensors()
+        reshard(holder := self.tensors())
         inventory = Inventory(holder, self.ignore)
         return Shards(
             inventory,
             self.layout(inventory),
             self.ignore,
             holds=lambda: self.tensors() is holder,
-            plain_is_whole=self.plain_is_whole,
+            plain_is_whole=type(self).layout is Source.layout,
         )
 
 
