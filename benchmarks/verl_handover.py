@@ -34,7 +34,7 @@ def offload_code(device):
 
 def serve(job, device, cache_bytes, address, pipe):
     nothing = types.SimpleNamespace(region=contextlib.nullcontext, pause=str, resume=str)
-    saver = memory_saver() if device.type == "cuda" else nothing  # on the CPU this is only a dry_run
+    saver = memory_saver() if device.type == "cuda" else nothing  # on the CPU this is only a dry run
     blueprint = Blueprint(job)
     with saver.region("weights"):
         engine = Engine(blueprint, device, 0, 1)

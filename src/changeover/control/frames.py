@@ -72,9 +72,7 @@ class FrameSocket:
     def write(self, data: bytes, descriptors: Sequence[int] = ()) -> None:
         """Queue whole frames. The descriptors must stay open until those have been answered."""
         sent = 0
-        if not (
-            self._outbox or descriptors or self._handshake
-        ):  # nearly always, and thousands of times a step
+        if not (self._outbox or descriptors or self._handshake):  # nearly always, thousands of times a step
             try:
                 if (sent := self.sock.send(data, _QUIET)) == len(data):
                     return

@@ -70,8 +70,7 @@ def prove_written(
     if unwritten:
         raise MismatchError(
             f"nothing that the trainer sends is loaded into {some([*unwritten.values()])}; send what is "
-            "missing, or "
-            "list it in Receiver(frozen=...) if it never changes"
+            "missing, or list it in Receiver(frozen=...) if it never changes"
             + "".join(
                 f', or give Receiver(quantize="{one.name}")'
                 for one in formats().values()
@@ -130,15 +129,13 @@ def _block_fault(format_: Format, shape: Shape, values: frozenset[Box], scales: 
         if _without([(format_.elements(format_.touched(box), shape), "")], list(values)):
             return (
                 f"this engine rank takes {{name}}{show(box)} of shape {list(shape)}, which cuts through its "
-                f"{size} blocks; choose a parallel size that splits it between blocks, or "
-                "leave "
+                f"{size} blocks; choose a parallel size that splits it between blocks, or leave "
                 "that layer unquantised"
             )
         if _without([(format_.touched(box), "")], list(scales)):
             return (
                 f"this engine rank keeps {{name}}{show(box)} in {format_.name}, but doesn't take its scales "
-                "from "
-                f"{{name}}{format_.suffix}; only a float32 scale for each {size} block can be filled"
+                f"from {{name}}{format_.suffix}; only a float32 scale for each {size} block can be filled"
             )
     return None
 

@@ -75,10 +75,8 @@ class Destination:
             narrow = _narrowed(self._recipe, format_, manifest.tensors)
         else:
             engine = Engine(module, load, inventory)
-            self._device, narrow = (
-                engine.device,
-                kept_narrow(engine, format_, manifest.tensors) if format_ else set(),
-            )
+            self._device = engine.device
+            narrow = kept_narrow(engine, format_, manifest.tensors) if format_ else set()
             while True:
                 offered = manifest.quantised(format_, narrow)
                 self._recipe = learn(engine, offered.tensors, offered.aliases)

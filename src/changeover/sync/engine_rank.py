@@ -98,10 +98,8 @@ class EngineRank:
 
         fed = sorted({lane.rank for lane in lanes if known[lane.route].fed})
         gpu = min(self._devices.named.keys() - {HOST}, default=None) if fed else None
-        sizes, processes = (
-            [b.nbytes for b in destination.buffers],
-            {rank: one.process for rank, one in near.items()},
-        )
+        sizes = [buffer.nbytes for buffer in destination.buffers]
+        processes = {rank: one.process for rank, one in near.items()}
         place = self._address, self._waits, self._devices, request.plan, gpu, sizes
         self._executor = ReceiveExecutor(Context(*place, reader=number, name=name, processes=processes))
         return m.ReadPlan(

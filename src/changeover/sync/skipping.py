@@ -138,10 +138,8 @@ class Held:
 
     def choose(self, digests: Mapping[str, bytes]) -> None:
         """For a new plan, given what the trainer offers as steady."""
-        before, self._offered = (
-            self._offered,
-            {name: digests[name] for name in self._pieces if name in digests},
-        )
+        before = self._offered
+        self._offered = {name: digests[name] for name in self._pieces if name in digests}
         if self._offered.keys() != before.keys():
             pieces = (piece for name in self._offered for piece in self._pieces[name])
             self._digests = Digests(pieces, self._devices)

@@ -85,9 +85,7 @@ class TrainerRank:
             case m.Keys() if executor:
                 return executor.rendezvous(request)
             case m.Measure() if workspace:
-                with self._waits.interrupted_by(
-                    None
-                ):  # a Cut would leave the trainer's collectives half done
+                with self._waits.interrupted_by(None):  # a Cut would leave collectives half done
                     return m.Maxima(workspace.measure())
             case m.Maxima() if workspace:
                 workspace.scale(request.maxima)
@@ -192,17 +190,13 @@ class TrainerRank:
             buffer: storage for buffer, storage in inventory.storages().items() if buffer in candidates
         }
         shareable = self._exports.survey(storages, insist=insist)
-        names, probed = (
-            self._devices.names,
-            self._devices.gpus if self._route is None or self._route.maps else [],
-        )
+        names = self._devices.names
+        probed = self._devices.gpus if self._route is None or self._route.maps else []
         for device in probed:
             if device not in self._probes:
                 self._probes[device] = make_probe(device)
         layout = source.layout.without_absent() if settings.rank else source.layout
-        self._digest = m.digest(
-            msgpack.decode(m.encode(layout), type=Layout)
-        )  # as the coordinator should get it
+        self._digest = m.digest(msgpack.decode(m.encode(layout), type=Layout))  # as it should arrive
         places = [
             (names.get(device, HOST), buffer in shareable) for buffer, device in enumerate(source.devices)
         ]

@@ -21,7 +21,7 @@ from changeover.plan.stream import Stream, rounds_of, stream_bytes
 from changeover.transports import imports
 from changeover.transports.base import Half, Receiving, Sending, Transport
 from changeover.transports.exchange import TOPIC, Exchange, GatewayRings, Subscribe
-from changeover.transports.rings import Sections, Unpacker
+from changeover.transports.rings import Drain, Sections, Unpacker
 
 _LEAST_SCOPES = {"relay": Scope.GPU, "network": Scope.PROCESS}
 """Whoever asks for the network within one host wants no memory shared."""
@@ -97,9 +97,7 @@ class CollectiveReceiving(_Member, Receiving):
     _gateways: dict[int, Connection] | None = None
 
     def prepare(self, schedule: Schedule) -> None:
-        self._unpacker = Unpacker(
-            self.waits, self.devices, PlanCut
-        )  # a gateway's failure isn't this replica's
+        self._unpacker = Unpacker(self.waits, self.devices, PlanCut)  # a gateway's failure isn't ours
         self._gateways = gateways = dict[int, Connection]()
         try:
             for node, (name, contact) in schedule.gateways.items():  # first, since they wait for it
@@ -123,7 +121,7 @@ class CollectiveReceiving(_Member, Receiving):
         self._unpacker.bind(addresses)
 
     def start(self, absent: Collection[int]) -> list[Task]:
-        drains = [self._unpacker.drain(background=True)] if self._unpacker and self.lanes else []
+        drains = [Drain(self._unpacker, background=True)] if self._unpacker and self.lanes else []
         return [*super().start(absent), *drains]
 
     def confirm(self) -> None:

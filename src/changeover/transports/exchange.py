@@ -37,12 +37,8 @@ class GatewayRings(Message, frozen=True):
 
 class Exchange:
     def __init__(self, context: Context, schedule: Schedule) -> None:
-        self._context, self._schedule, self._waits, self._own = (
-            context,
-            schedule,
-            context.waits,
-            schedule.node,
-        )
+        self._context, self._schedule = context, schedule
+        self._waits, self._own = context.waits, schedule.node
         self._feeds: list[Stream] = []
         self._readers: dict[int, list[tuple[int, Stream]]] = defaultdict(list)
         """By round, who wants which feed's slot."""
@@ -81,9 +77,7 @@ class Exchange:
         deadline, groups = time.monotonic() + _KEYS_SECONDS, self._communicators.values()
 
         def news() -> Keys | None:
-            joined = all(
-                group.joining.landed() for group in groups
-            )  # before the keys, so that none is missed
+            joined = all(group.joining.landed() for group in groups)  # first, so that no key is missed
             keys = {key: value for group in groups for key, value in group.trade(theirs.keys).items()}
             return Keys(keys, joined) if keys or joined or time.monotonic() > deadline else None
 

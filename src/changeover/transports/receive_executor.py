@@ -58,10 +58,8 @@ class ReceiveExecutor(Executor[Receiving]):
         for half in self.halves:
             half.prepare(schedule)
         self._compile_checksums(self.lanes if schedule.verify else {})
-        known, lanes = (
-            routes(),
-            {peer: [lane for lane, _ in pull.lanes] for peer, pull in self._pulls.items()},
-        )
+        known = routes()
+        lanes = {peer: [lane for lane, _ in pull.lanes] for peer, pull in self._pulls.items()}
         # Only its data connection tells us if a trainer rank on another host has been cut off from this one.
         self._vital = [peer for peer, found in lanes.items() if known[found[0].route].fed]
         # Two processes take turns on a GPU, and each turn costs time. So where the trainer is taking its

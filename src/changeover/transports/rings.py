@@ -145,9 +145,6 @@ class Unpacker:
             for program in outlet.programs:
                 program.bind(self.imports.addresses, targets)
 
-    def drain(self, *, background: bool = False) -> Task:
-        return Drain(self, background)
-
     def confirm(self) -> None:
         """Once the copies have ended: raise if a ring's owner gave up on us, and reused slots too early."""
         for owner in {peer for (peer, _), outlet in self.outlets.items() if outlet.stream.rounds > SLOTS}:
@@ -159,7 +156,7 @@ class Unpacker:
 class Drain(Task):
     """Unpack each slot as soon as it is full, and give it back as soon as that has run."""
 
-    def __init__(self, unpacker: Unpacker, background: bool) -> None:
+    def __init__(self, unpacker: Unpacker, *, background: bool = False) -> None:
         self._unpacker, self._waits, self._outlets = unpacker, unpacker.waits, unpacker.outlets
         self.background, self._unpacked = background, 0
         self._due = {key: deque(outlet.rounds) for key, outlet in self._outlets.items()}

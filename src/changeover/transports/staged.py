@@ -17,7 +17,7 @@ from changeover.plan.stream import SLOTS, Stream
 from changeover.transports.base import Receiving, Sending, Transport
 from changeover.transports.exports import Parcel, Ring
 from changeover.transports.imports import descriptors_of
-from changeover.transports.rings import Audience, Packer, Unpacker
+from changeover.transports.rings import Audience, Drain, Packer, Unpacker
 
 
 class SharedRings(Message, frozen=True):
@@ -86,7 +86,7 @@ class StagedReceiving(Receiving):
         self.unpacker.bind(addresses)
 
     def start(self, absent: Collection[int]) -> list[Task]:
-        return [self.unpacker.drain()] if self.unpacker and self.lanes else []
+        return [Drain(self.unpacker)] if self.unpacker and self.lanes else []
 
     def confirm(self) -> None:
         assert self.unpacker is not None
