@@ -76,6 +76,26 @@ def test_a_toy_format_is_exact_where_shards_cut_its_blocks(address, device, rout
     )
 
 
+def test_a_rank_that_sends_only_scales_sums_them_once_they_are_measured(address):
+    class ScalesByRow(Tensors):
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                for part in range(3) if name == "w_step" else [...]:
+                    getattr(self, name).data[part].copy_(tensor[part])
+
+    def train(rank):
+        load_toys()
+        changeover.Sender(checkpoint(SPEC, 1), address, route="staged").send()
+
+    def serve(rank):
+        load_toys()
+        module = ScalesByRow(quantised(checkpoint(SPEC, 0)))
+        changeover.Receiver(module, address, quantize="toy-int8").receive()
+        assert_same(module, quantised(checkpoint(SPEC, 1)))
+
+    run(Side(train, 2), Side(serve))
+
+
 def test_a_toy_transport_carries_a_toy_format(address):
     sides = (
         Side(lambda rank: train_sharded(rank, address, "cpu", "toy-post"), 2),

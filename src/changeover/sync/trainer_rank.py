@@ -80,8 +80,8 @@ class TrainerRank:
                 return self._listen(request, workspace)
             case m.Arrange() if executor:
                 return m.Demands(executor.demands(request))
-            case m.Schedule() if executor:
-                return self._prepare(request, executor)
+            case m.Schedule() if executor and workspace:
+                return self._prepare(request, executor, workspace)
             case m.Keys() if executor:
                 return executor.rendezvous(request)
             case m.Measure() if workspace:
@@ -225,7 +225,7 @@ class TrainerRank:
         self._executor = SendExecutor(Context(*place, exports=self._exports))
         return m.Done(self._executor.listen(request))
 
-    def _prepare(self, schedule: m.Schedule, executor: SendExecutor) -> m.Done:
+    def _prepare(self, schedule: m.Schedule, executor: SendExecutor, workspace: Workspace) -> m.Done:
         source = self._shards
         assert source is not None
         for copies in executor.lanes.values() if self._model.from_files else ():
@@ -234,7 +234,7 @@ class TrainerRank:
         if (addresses := source.addresses()) is None:  # sharing moves host memory
             raise ChangeoverError("the model changed during send(); don't train while a sync is running")
         self._locate(addresses)
-        return m.Done(executor.prepare(schedule, self._readable))
+        return m.Done(executor.prepare(schedule, self._readable, final=not workspace.computes))
 
     def _forget_plan(self) -> None:
         executor, self._executor = self._executor, None

@@ -50,14 +50,14 @@ class SendExecutor(Executor[Sending]):
         self._demands = [half.demands(request) for half in self.halves]
         return [stream for found in self._demands for stream in found]
 
-    def prepare(self, schedule: Schedule, sources: np.ndarray) -> Lost:
+    def prepare(self, schedule: Schedule, sources: np.ndarray, *, final: bool) -> Lost:
+        """`final`: the sources already hold what the first step will send."""
         sized = iter(schedule.streams)
         for half, demands in zip(self.halves, self._demands, strict=True):
             half.prepare(schedule, list(islice(sized, len(demands))))
         self._compile_checksums(self._pulls if schedule.verify else [])
         self.bind(sources)
-        # The readers now map and pin, which leaves our cores idle. A transform's scales may be yet to come.
-        self._summed = not self._devices.gpus and not any(c.transform for x in self.lanes.values() for c in x)
+        self._summed = final and not self._devices.gpus  # while the readers map and pin, our cores are idle
         if self._summed:
             self._sum()
         self.prepared = True
