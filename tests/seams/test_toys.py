@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import changeover
+from changeover.formats.base import format_named
+from changeover.formats.fp8_block import Fp8Block
 from tests.support.processes import Side, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison
 
@@ -74,6 +76,26 @@ def test_a_toy_format_is_exact_where_shards_cut_its_blocks(address, device, rout
     )
 
 
+def test_a_rank_that_sends_only_scales_sums_them_once_they_are_measured(address):
+    class ScalesByRow(Tensors):
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                for part in range(3) if name == "w_step" else [...]:
+                    getattr(self, name).data[part].copy_(tensor[part])
+
+    def train(rank):
+        load_toys()
+        changeover.Sender(checkpoint(SPEC, 1), address, route="staged").send()
+
+    def serve(rank):
+        load_toys()
+        module = ScalesByRow(quantised(checkpoint(SPEC, 0)))
+        changeover.Receiver(module, address, quantize="toy-int8").receive()
+        assert_same(module, quantised(checkpoint(SPEC, 1)))
+
+    run(Side(train, 2), Side(serve))
+
+
 def test_a_toy_transport_carries_a_toy_format(address):
     sides = (
         Side(lambda rank: train_sharded(rank, address, "cpu", "toy-post"), 2),
@@ -96,3 +118,16 @@ def test_a_toy_transport_is_verified_like_any_other(address):
             changeover.Receiver(Tensors(checkpoint(SPEC, 0)), address).receive()
 
     run(Side(train), Side(serve))
+
+
+def test_a_variant_of_block_fp8_is_not_given_to_its_kernel():
+    def define(rank):
+        class PowersOfTwo(Fp8Block):
+            name = "toy-fp8"
+
+            def scales(self, maxima):
+                return super().scales(maxima).log2_().ceil_().exp2_()
+
+        return [format_named(name).fused for name in ("fp8-block", "toy-fp8")]
+
+    assert run(Side(define)) == [[[True, False]]]

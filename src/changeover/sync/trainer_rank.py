@@ -80,14 +80,12 @@ class TrainerRank:
                 return self._listen(request, workspace)
             case m.Arrange() if executor:
                 return m.Demands(executor.demands(request))
-            case m.Schedule() if executor:
-                return self._prepare(request, executor)
+            case m.Schedule() if executor and workspace:
+                return self._prepare(request, executor, workspace)
             case m.Keys() if executor:
                 return executor.rendezvous(request)
             case m.Measure() if workspace:
-                with self._waits.interrupted_by(
-                    None
-                ):  # a Cut would leave the trainer's collectives half done
+                with self._waits.interrupted_by(None):  # a Cut would leave collectives half done
                     return m.Maxima(workspace.measure())
             case m.Maxima() if workspace:
                 workspace.scale(request.maxima)
@@ -192,17 +190,13 @@ class TrainerRank:
             buffer: storage for buffer, storage in inventory.storages().items() if buffer in candidates
         }
         shareable = self._exports.survey(storages, insist=insist)
-        names, probed = (
-            self._devices.names,
-            self._devices.gpus if self._route is None or self._route.maps else [],
-        )
+        names = self._devices.names
+        probed = self._devices.gpus if self._route is None or self._route.maps else []
         for device in probed:
             if device not in self._probes:
                 self._probes[device] = make_probe(device)
         layout = source.layout.without_absent() if settings.rank else source.layout
-        self._digest = m.digest(
-            msgpack.decode(m.encode(layout), type=Layout)
-        )  # as the coordinator should get it
+        self._digest = m.digest(msgpack.decode(m.encode(layout), type=Layout))  # as it should arrive
         places = [
             (names.get(device, HOST), buffer in shareable) for buffer, device in enumerate(source.devices)
         ]
@@ -231,7 +225,7 @@ class TrainerRank:
         self._executor = SendExecutor(Context(*place, exports=self._exports))
         return m.Done(self._executor.listen(request))
 
-    def _prepare(self, schedule: m.Schedule, executor: SendExecutor) -> m.Done:
+    def _prepare(self, schedule: m.Schedule, executor: SendExecutor, workspace: Workspace) -> m.Done:
         source = self._shards
         assert source is not None
         for copies in executor.lanes.values() if self._model.from_files else ():
@@ -240,7 +234,7 @@ class TrainerRank:
         if (addresses := source.addresses()) is None:  # sharing moves host memory
             raise ChangeoverError("the model changed during send(); don't train while a sync is running")
         self._locate(addresses)
-        return m.Done(executor.prepare(schedule, self._readable))
+        return m.Done(executor.prepare(schedule, self._readable, final=not workspace.computes))
 
     def _forget_plan(self) -> None:
         executor, self._executor = self._executor, None
