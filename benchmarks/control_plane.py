@@ -112,7 +112,7 @@ def trainer_rank(job, request):
     parts = [
         (f.stream, [(0, 0, copies)]) for f in feeds for bundle in f.bundles for copies in bundle.values()
     ]
-    sent = [FeedSections(parts), job.answer(0, m.Describe(True)), m.Demands([feed.stream for feed in feeds])]
+    sent = [FeedSections(parts), job.answer(0, m.Describe()), m.Demands([feed.stream for feed in feeds])]
     return sum(len(m.encode(message)) for message in sent), time.process_time() - start
 
 

@@ -11,6 +11,7 @@ import changeover
 ORDER = [
     "errors",
     "arguments",
+    "interrupts",
     "plugins",
     "progress",
     "layout",

@@ -34,8 +34,8 @@ def test_a_steady_step_is_three_messages_to_each_rank(cluster):
     assert (cluster.sync().planned, cluster.told(m.Plan)) == (True, FIRST | SECOND)
     finish = cluster.sync()
     assert (finish.version, finish.planned, finish.written.routes) == (2, False, {"network": 16 << 34})
-    assert cluster.heard[3] == [m.Check(), m.Transfer([]), finish]
-    assert cluster.heard[9] == [m.Check(), m.Transfer([]), m.Commit(2)]
+    assert cluster.heard[3] == [m.Check(True), m.Transfer([]), finish]
+    assert cluster.heard[9] == [m.Check(True), m.Transfer([]), m.Commit(2)]
 
 
 def test_a_change_on_any_rank_makes_all_plan_again(cluster):

@@ -5,7 +5,9 @@ import errno
 import hashlib
 import hmac
 import ipaddress
+import logging
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -24,6 +26,7 @@ from changeover.errors import ChangeoverError
 TOKEN = "CHANGEOVER_TOKEN"
 _MAX_TOKEN_CHARACTERS = 1024
 _LOOPBACK = "127.0.0.1"
+_log = logging.getLogger("changeover")
 
 
 def is_tcp(address: object) -> bool:
@@ -42,6 +45,8 @@ class Address:
 
     def __init__(self, timeout: float, host: str, token: bytes) -> None:
         self.loop, self.contact, self._token = EventLoop(timeout, token), Contact(host), token
+        self.fingerprint = False, ""
+        """Where no handshake proves the token: whether one was given, and its hash."""
         self.endpoint = secrets.token_hex(8)
 
     def listen(self, rank: int) -> None:
@@ -86,10 +91,14 @@ class Address:
 class Directory(Address):
     """It has one socket for each trainer rank."""
 
-    def __init__(self, path: str | os.PathLike[str], timeout: float) -> None:
+    def __init__(self, path: str | os.PathLike[str], timeout: float, token: str | None) -> None:
         super().__init__(timeout, "", b"")
+        text = str(os.environ.get(TOKEN, "") if token is None else token)
+        self.fingerprint = bool(token), hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
         self._directory, self._rank = Path(path).absolute(), 0
         self._janitor: Janitor | None = None
+        if re.fullmatch(r"[\w.-]*:\d+", os.fspath(path)):
+            _log.warning("The address %s is taken for a directory. For TCP, write tcp://%s.", path, path)
         try:
             self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         except (OSError, ValueError) as error:
@@ -266,4 +275,4 @@ def address_of(address: str | os.PathLike[str], timeout: float, token: str | Non
         raise ChangeoverError(
             f"the address is {address!r:.200}; give the path of a directory, or tcp://HOST:PORT"
         )
-    return Directory(address, timeout)
+    return Directory(address, timeout, token)

@@ -60,12 +60,15 @@ class Coordinator:
         return self._version + 1 if version is None else version
 
     def _check(self, session: Session) -> None:
-        checks = session.ask_all(m.Check(), m.Checked) + list(session.hear_engines(m.Checked).values())
+        checks = session.ask_all(m.Check(self._verify and bool(session.trainers)), m.Checked)
+        samples = {check.samples for check in checks if check.samples}
+        drifted = len(dict(samples)) < len(samples)  # planning then names the tensor
+        checks += session.hear_engines(m.Checked).values()
         plan = self._plan
         same_ranks = (
             plan and plan.trainers == session.trainers and set(plan.readers) == set(session.engines())
         )
-        if not same_ranks or any([check.changed for check in checks]):  # noqa: C419
+        if drifted or not same_ranks or any([check.changed for check in checks]):  # noqa: C419
             self._plan = None
 
     def _deliver(self, session: Session) -> list[m.Written]:

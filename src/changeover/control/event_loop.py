@@ -245,6 +245,7 @@ class EventLoop(Network):
             if peer.hello or peer.gone or self.now() - peer.made > _STRANGER_SECONDS:
                 peer.read()  # it may be we who weren't listening
                 self._strangers.remove(peer)
+                self.refusals += peer.refused
                 if peer.hello is None:
                     self.drop(peer)
         for listener, heard in self._listeners.items():

@@ -51,12 +51,17 @@ def _admit(peer: Peer) -> Ready:
 
 
 class Membership:
-    def __init__(self, waits: Waits, ranks: int, receivers: int, address: str) -> None:
+    def __init__(
+        self, waits: Waits, ranks: int, receivers: int, address: str, token: tuple[bool, str] = (False, "")
+    ) -> None:
+        self._token = token
         self._waits, self._network, self._ranks, self._address = waits, waits.network, ranks, address
         self._trainers: dict[int, Peer] = {}
         self._replicas: dict[str | None, Replica] = {}
         self._known: dict[Peer, Hello] = {}
         self._endpoints: dict[str, Peer] = {}
+        self._mixed: set[Replica] = set()
+        """Those that have gained a rank since their ranks were last compared."""
         self._rerouted: dict[str, float] = {}
         self.expect(receivers)
 
@@ -86,7 +91,7 @@ class Membership:
         broken = [replica for replica in present if any([_admit(peer).broken for peer in replica.ranks])]  # noqa: C419
         for replica in present:
             replica.member, replica.size, replica.departed = True, len(replica.ranks), []
-        self._receivers = 1
+        self._receivers, self._network.refusals = 1, 0
         return Meeting(trainers, versions, list(present), broken, absences)
 
     def _wait(self) -> dict[Replica, None]:
@@ -130,6 +135,8 @@ class Membership:
         return waits.wait(over, absent=self._awaited)
 
     def _present(self) -> dict[Replica, None]:
+        while self._mixed:
+            self._expel_leftovers(self._mixed.pop())
         present: dict[Replica, None] = {}
         for replica in list(self._replicas.values()):
             idle = [peer for peer in replica.ranks if not peer.ready]
@@ -140,6 +147,20 @@ class Membership:
             if not idle and len(replica.ranks) >= (replica.size or 1):
                 present[replica] = None
         return present
+
+    def _expel_leftovers(self, replica: Replica) -> None:
+        """A rank that served an earlier job mustn't stand in for one of a new engine that is still
+        loading."""
+        hellos = {peer: self._known[peer] for peer in replica.ranks}
+        if new := next((hello for hello in hellos.values() if hello.size and not hello.served), None):
+            for peer, hello in hellos.items():
+                if hello.served and (hello.size, hello.group) != (new.size, new.group):
+                    text = (
+                        f"this rank is left from an earlier job, and another engine now uses {self._address}"
+                    )
+                    self._refuse([peer], Fault.of(MismatchError(f"{text}; close it, or name its replica")))
+                    self._remove(peer)
+            replica.size = replica.declared = new.size
 
     def _update(self, peers: list[Peer]) -> bool:
         peers = [
@@ -156,6 +177,13 @@ class Membership:
         if hello.protocol != PROTOCOL:
             text = f"the trainer speaks protocol {PROTOCOL} and this rank {hello.protocol}"
             error = MismatchError(f"{text}; install the same release of changeover on both sides")
+            return self._refuse([peer], Fault.of(error))
+        if (hello.token[0] or self._token[0]) and hello.token[1] != self._token[1]:
+            text = f"the trainer at {self._address} has another token"
+            error = MismatchError(
+                f"{text}; give both sides the same token=, and each job an address of its own"
+            )
+            self._network.refusals += 1
             return self._refuse([peer], Fault.of(error))
         if peer.remote and not hello.direct and self._ranks + self._expected > MAX_DIRECT_RANKS:
             self._rerouted[hello.endpoint] = self._waits.now() + min(_REROUTE_SECONDS, self._waits.timeout)
@@ -175,6 +203,7 @@ class Membership:
             replica = self._replicas.setdefault(hello.replica, Replica(hello.replica))
             replica.size, replica.declared = hello.size or replica.size, hello.size
             replica.ranks.append(peer)
+            self._mixed.add(replica)
         peer.name, self._known[peer], self._endpoints[hello.endpoint] = hello.describe(peer.ip), hello, peer
         return None
 
@@ -210,10 +239,11 @@ class Membership:
         """Another thread may ask."""
         replicas = list(self._replicas.values())
         names = [f"trainer rank {rank}" for rank in self._late_trainers()]
-        names += [peer.name for r in replicas if r.member for peer in list(r.ranks) if not peer.ready]
+        awaited = [replica for replica in replicas if replica.member] or replicas
+        names += [peer.name for r in awaited for peer in list(r.ranks) if not peer.ready]
         sizes = sum(max(len(r.ranks), r.size or 0) for r in replicas)
         missing = max(self._receivers, sizes) - sum(len(r.ranks) for r in replicas)
-        return names + [f"{missing} engine ranks to connect"] * (missing > 0)
+        return names + [f"{missing} more of the engines' ranks to connect"] * (missing > 0)
 
     def _absent_trainers(self) -> list[Fault]:
         dead = [
@@ -237,13 +267,18 @@ class Membership:
         return self._waits.expired(f"{replica} didn't come within", remedy, causes)
 
     def _shortfall(self) -> Fault:
+        replicas = self._replicas.values()
         came = [
             f"{replica} has {sum(1 for p in replica.ranks if p.ready)}"
             + f" of {replica.size}" * bool(replica.size)
-            for replica in self._replicas.values()
+            for replica in replicas
         ]
+        if idle := [peer.name for replica in replicas for peer in replica.ranks if not peer.ready]:
+            what = f"{some(came)} ranks waiting: {some(idle)} is connected, but didn't call receive() within"
+            return self._waits.expired(what, "see whether it is stuck or stopped, and restart it", idle)
+        refused = f", but {self._network.refusals} callers had another token," * bool(self._network.refusals)
         return self._waits.expired(
-            f"waited at {self._address} for {self._receivers} receivers in whole replicas, and "
-            f"{some(came) or 'none came'} after",
+            f"waited at {self._address} for the engines' ranks, {self._receivers} or more, and "
+            f"{some(came) or 'none came'}{refused} in",
             "call receive() on every engine rank with this address, check receivers= and replica_size=",
         )

@@ -90,6 +90,12 @@ class Hello(Message, frozen=True):
     """Unique to its Sender or Receiver, whose older connection a new one replaces."""
     host: str = ""
     timeout: Seconds | None = None
+    token: tuple[bool, str] = (False, "")
+    """For a directory: whether it was given `token=`, and a hash of that or of CHANGEOVER_TOKEN."""
+    group: str = ""
+    """The same for the ranks of one process group."""
+    served: bool = False
+    """It had committed a version before it made this connection."""
     direct: bool = False
     """Its host's relay doesn't work."""
     topic: str = ""
@@ -132,15 +138,17 @@ class Reroute(Message, frozen=True):
 
 class Check(Message, frozen=True):
     phase = "check"
+    with_samples: bool = False
 
 
 class Checked(Message, frozen=True):
     changed: bool
+    samples: tuple[int, int] | None = None
+    """Of a trainer rank: a digest of its replicated tensors' names, and one of their samples."""
 
 
 class Describe(Message, frozen=True):
     phase = "plan"
-    with_samples: bool
 
 
 class Segment(Record, frozen=True):

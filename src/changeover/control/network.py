@@ -91,6 +91,8 @@ class Network(ABC):
         self.peers: dict[Peer, None] = {}
         self.news: set[Peer] = set()
         """Those that have spoken or ended. A wait for thousands looks only at these, and empties it."""
+        self.refusals = 0
+        """How many callers have had another token."""
         self.alarms = 0
         """How many have failed, been stranded or ended, so that a wait can tell when to look for those."""
         self.next_heartbeat, self._last_heartbeat = 0.0, 0.0

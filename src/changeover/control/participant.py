@@ -10,7 +10,7 @@ from changeover.control.messages import Cut, Failed, Hello, Message, Ready, Rero
 from changeover.control.network import Peer
 from changeover.control.session import Answer
 from changeover.control.waits import PeerError, PlanCut, Waits, fault_of
-from changeover.errors import ChangeoverError, Fault
+from changeover.errors import Fault, MismatchError
 
 M = TypeVar("M", bound=Message)
 _COORDINATOR = "trainer rank 0"
@@ -21,7 +21,11 @@ class Participant:
         """`on_loss` runs when a coordinator has gone."""
         self._address, self._waits, self._on_loss = address, waits, on_loss
         self._hello = replace(
-            hello, endpoint=address.endpoint, host=address.contact.host, timeout=waits.timeout
+            hello,
+            endpoint=address.endpoint,
+            token=address.fingerprint,
+            host=address.contact.host,
+            timeout=waits.timeout,
         )
         self._coordinator: Peer | None = None
         self._standing = False
@@ -38,6 +42,8 @@ class Participant:
                         with waits.interrupted_by(self._heed):
                             reply = answer(request)
                         coordinator.send(reply)
+            if not self._hello.served:
+                self._hello = replace(self._hello, served=True)
             return request
         except BaseException as error:
             # An engine may call receive() in a loop with a short timeout. If it withdrew each time, a sync
@@ -77,7 +83,9 @@ class Participant:
                     cause = "no Sender there has called send(), or its host can't be reached"
                 elif peer is not None:
                     cause = f"{_COORDINATOR} didn't call send(), or this rank's replica wasn't complete"
-                remedy = f"{cause}; check the address and the trainer's log"
+                remedy = (
+                    f"{cause}; check the address and the trainer's log, call again if it is still training"
+                )
                 raise PeerError(
                     waits.expired(f"{waits.name} waited at {self._address} for", remedy, [_COORDINATOR])
                 )
@@ -118,7 +126,7 @@ class Participant:
             self._hello = replace(self._hello, direct=True)
         self._coordinator, self._relayed = None, rerouted
         if peer.refused:
-            raise PeerError(Fault.of(ChangeoverError(f"what listens at {self._address} {peer.gone}")))
+            raise PeerError(Fault.of(MismatchError(f"what listens at {self._address} {peer.gone}")))
         if rerouted or not peer.trusted:
             return ""
         self._on_loss()

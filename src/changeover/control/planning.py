@@ -49,7 +49,7 @@ class Planning:
         """The plan isn't complete if the session has had a setback."""
         session, plan = self._session, self._plan
         session.follow(plan.readers, None)
-        shards = session.ask_trainers(m.Describe(self._verify and bool(plan.trainers)), m.ShardMetadata)
+        shards = session.ask_trainers(m.Describe(), m.ShardMetadata)
         manifest = Manifest.of([one.layout for one in shards])
         check_replicas([one.samples for one in shards])
         self._publish(manifest, shards)
@@ -62,8 +62,8 @@ class Planning:
 
     def _publish(self, manifest: Manifest, shards: list[m.ShardMetadata]) -> None:
         catalogue = pack(manifest, [one.holder for one in shards], [one.digests for one in shards])
-        figures = len(manifest.tensors), len(shards), len(self._numbers), len(catalogue)
-        _log.info("Planning %d tensors, from %d trainer ranks to %d engine ranks, in %d bytes", *figures)
+        figures = len(manifest.tensors), len(shards), len(self._numbers)
+        _log.info("trainer rank 0: planning %d tensors, from %d trainer ranks to %d engine ranks", *figures)
         far = [m.Contact(ip=one.contact.ip, port=one.contact.port) for one in shards]
         relays = set(owners([one.neighbour.gpu for one in shards]).values())
         hosts: dict[str, tuple[list[int], dict[Peer, str]]] = defaultdict(lambda: ([], {}))
@@ -93,7 +93,7 @@ class Planning:
                     prove_used(manifest, taken)
                     proven.append(taken)
                 except ChangeoverError as error:
-                    named = error if replica.name is None else error.saying(f"{replica}: {error}")
+                    named = error.saying(f"{replica}, with {len(replica.ranks)} of its ranks here: {error}")
                     faults[replica.ranks[0]] = Fault.of(named)
         self._session.fail(faults)
 

@@ -15,6 +15,7 @@ from changeover.control.messages import Failed, Message
 from changeover.control.network import Network, Peer
 from changeover.control.status import Status
 from changeover.errors import ChangeoverError, Fault, PeerLostError, TimedOutError, some
+from changeover.interrupts import safe_point
 from changeover.plan.feeds import Scope
 
 M = TypeVar("M", bound=Message)
@@ -117,6 +118,7 @@ class Waits:
         )
 
     def progress(self) -> None:
+        safe_point()
         self._worked = now = self.now()
         if now >= self.network.next_heartbeat:
             self.network.heartbeat(now)
@@ -280,6 +282,7 @@ class Waits:
 
     def idle(self, seconds: float | None = None) -> None:
         """One round of any wait. It ends early if a message comes."""
+        safe_point()
         network, now = self.network, self.now()
         if sweep := now >= self._next_sweep:
             self._sweep(now)

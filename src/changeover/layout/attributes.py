@@ -16,7 +16,7 @@ from torch import nn
 
 MAX_DEPTH = 3
 """How many containers may lie between a module's attribute and a tensor."""
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _NOT_HELPERS = (nn.Module, torch.Tensor, type, ModuleType, FunctionType, MethodType)
 
 Slot = tuple[Any, Any]

@@ -5,6 +5,7 @@ Checked against torch 2.11 and 2.13. It doesn't import Dynamo.
 """
 
 from collections.abc import Collection, Sequence
+from itertools import filterfalse
 from operator import attrgetter, eq, getitem, is_
 from typing import Any
 
@@ -18,6 +19,7 @@ from changeover.layout.inventory import Entry, Inventory, is_dtensor
 from changeover.layout.records import itemsize
 
 _spec_of, _local_of = attrgetter("_spec"), attrgetter("_local_tensor")
+_version_of = attrgetter("_version")
 
 
 def _has_memory(entry: Entry, inventory: Inventory) -> bool:
@@ -137,6 +139,19 @@ class Watch:
                 return None
             self._addresses = addresses
         return self._addresses
+
+    def writes(self) -> int:
+        """It rises when torch writes to any of the tensors in place, except through `.data`."""
+        with torch._C.DisableTorchFunction():
+            return sum(map(_version_of, filterfalse(torch.Tensor.is_inference, self._counted())))
+
+    def count_write(self) -> None:
+        """Do what an in-place write does, since engines key caches of their weights on `_version`."""
+        torch.autograd.graph.increment_version(self._counted())
+
+    def _counted(self) -> list[Any]:
+        sharded = list(map(getitem, *self._sharded))
+        return [*map(getitem, *self._plain), *sharded, *map(_local_of, sharded)]
 
     def _tensors(self) -> list[torch.Tensor] | None:
         try:

@@ -10,6 +10,7 @@ import torch
 
 from changeover.arguments import patterns, seconds
 from changeover.errors import ChangeoverError, TimedOutError, some
+from changeover.interrupts import held
 from changeover.layout.inventory import matches
 from changeover.memory.capture import capture, in_region
 from changeover.memory.chunk import chunk_at
@@ -43,7 +44,7 @@ class Arena:
                 module's tensors that are in no checkpoint are kept anyway, unless it has no others.
             frozen: the contents seldom change, so sleep copies them only if their checksum has.
         """
-        with self._turn():
+        with held(), self._turn():
             keep = keep if isinstance(keep, bool) else patterns("keep", keep)
             target = self._awake(tag)
             self._adopt(holder, target, keep, bool(frozen))
@@ -60,14 +61,14 @@ class Arena:
             raise ChangeoverError(
                 f"keep is {keep!r}; a region's tensors have no names, so give True or False"
             )
-        with self._turn():
+        with held(), self._turn():
             target = self._tags[tag] = self._awake(tag)
             with capture(target, self.device, keep):
                 yield
 
     def sleep(self, *tags: str) -> None:
         """Give up these tags' memory, or all tags'. It first waits for all of the GPU's streams."""
-        with self._turn():
+        with held(), self._turn():
             chosen = self._named(tags)
             for optimizer, (tag, keep, frozen) in list(self._optimizers.items()):
                 if tag in chosen and not tag.asleep:  # state appears at the first step, and at a load
@@ -76,7 +77,7 @@ class Arena:
 
     def wake(self, *tags: str) -> None:
         """Take these tags' memory back, or all tags'. If there is no room, those that slept sleep on."""
-        with self._turn():
+        with held(), self._turn():
             wake(self._named(tags))
 
     def resident_bytes(self, *tags: str) -> int:

@@ -11,6 +11,7 @@ from typing import NamedTuple, cast
 import torch
 
 from changeover.errors import MismatchError
+from changeover.interrupts import held
 from changeover.memory import swap
 from changeover.progress import progress
 
@@ -105,6 +106,7 @@ def shareable(storages: Sequence[torch.UntypedStorage], *, insist: bool) -> list
     return [insist or _place_in_block(s) is not None or ours(s) for s in storages]
 
 
+@held()
 def share(storages: Sequence[torch.UntypedStorage]) -> list[Place]:
     """Move storages into shared memory in place: every tensor and view on them follows."""
     movers = [storage for storage in storages if _place_in_block(storage) is None]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from changeover.arguments import seconds
 from changeover.errors import ChangeoverError
+from changeover.interrupts import held
 from changeover.memory import megatron
 from changeover.memory.flat_gradients import FlatGradients
 from changeover.memory.gradients import Gradients, parameters_of
@@ -57,12 +58,14 @@ class Offload:
         for one in self._optimizers if optimizer_state else ():
             self._state.watch(one)
 
+    @held()
     def sleep(self) -> None:
         """Move the chosen parts to the host, and give their memory and torch's cache back to the driver."""
         self._gather()
         empty_cache()
         Sleep(self._tags).finish()
 
+    @held()
     def wake(self) -> None:
         """Bring them back. If there is no room they sleep on, and this can be called again."""
         wake_all([self])

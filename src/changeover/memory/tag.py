@@ -153,6 +153,10 @@ class _Protest:
     def __init__(self, tag: str, usable: bool) -> None:
         self._tag, self._usable, self._said = tag, usable, False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a module isn't asleep. It gets `{}.get`, which as a hook returns the inputs unchanged."""
+        return getattr, ({}, "get")
+
     def __call__(self, user: object, *arguments: object) -> None:
         if not self._usable:
             raise ChangeoverError(f"this {type(user).__name__} is asleep with {self._tag}; wake it first")

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from itertools import product
 
-from changeover.errors import UnsupportedError
 from changeover.formats.base import format_named
 from changeover.layout.boxes import Shape, merge_dims
-from changeover.layout.records import Delta, Record, View, dtype_named, itemsize
+from changeover.layout.records import Delta, Record, View, itemsize
 
 MAX_ELEMENTS = 1 << 28
 """A copy's indices stay well within 32 bits, and one copy never holds up a sign of progress for long."""
@@ -123,19 +122,6 @@ def copies_of(tensor: str, size: Shape, source: View, target: View) -> Iterator[
         else:
             for start in range(0, elements, MAX_ELEMENTS):
                 yield from copy.between(start, min(start + MAX_ELEMENTS, elements))
-
-
-def refuse_dequantising(copies: list[Copy]) -> None:
-    """A quantised checkpoint has the names and shapes of a plain one, and its values need their scales."""
-    for copy in copies:
-        source, target = copy.source.dtype, copy.target.dtype
-        coarse = itemsize(source) == 1 or not dtype_named(source).is_floating_point
-        if coarse and itemsize(target) > 1 and dtype_named(target).is_floating_point:
-            raise UnsupportedError(
-                f"{copy.tensors[0]} is {source} in the checkpoint and {target} in the engine; give a "
-                "checkpoint that isn't quantised",
-                tensors=copy.tensors,
-            )
 
 
 def merge(copies: list[Copy]) -> list[Copy]:

@@ -9,7 +9,7 @@ from changeover.errors import MismatchError, UnsupportedError, some
 from changeover.formats.base import Format, formats
 from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, show, volume, whole
 from changeover.layout.inventory import matches
-from changeover.layout.records import Piece, Region, itemsize
+from changeover.layout.records import Piece, Region, dtype_named, itemsize
 from changeover.plan.manifest import Manifest
 
 
@@ -35,6 +35,9 @@ def prove_written(
     for region in covered:
         others[region.view.buffer].append(region)
 
+    # A matrix's scales can't be frozen while it is written.
+    filled = [name for name, region in saved if region.view.buffer in copies]
+    scales = {name + one.suffix: one.name for one in formats().values() for name in filled}
     unwritten = {}
     for buffer in sorted(tensors.keys() | copies.keys()):
         held = tensors[buffer]
@@ -50,12 +53,12 @@ def prove_written(
                 )
             raise MismatchError(
                 f"{clash[0]} and {clash[1]} are different tensors on the trainer, but both go to the same "
-                f"memory in the engine ({target}); tie them on both sides or on neither, or list one in "
-                "Sender(ignore=...)",
+                f"memory in the engine ({target}), which can hold only one of them; tie them on both sides "
+                "or on neither",
                 tensors=clash,
             )
         boxes = [box for box, _ in written] + [box for r in others[buffer] for box in frame.boxes(r)]
-        excused = {region for name, region in held if matches(name, frozen)}
+        excused = {region for name, region in held if matches(name, frozen) and name not in scales}
         needed = [
             (box, name) for name, region in held if region not in excused for box in frame.boxes(region)
         ]
@@ -68,17 +71,45 @@ def prove_written(
                 part = f" ({absent} of the {total} elements of shape {list(region.size)})"
                 unwritten[name] = name + (part if absent < total else "")
     if unwritten:
+        needed_formats = [scales[name] for name in unwritten if name in scales]
+        remedy = "list it in Receiver(frozen=...) if it never changes"
         raise MismatchError(
             f"nothing that the trainer sends is loaded into {some([*unwritten.values()])}; send what is "
-            "missing, or list it in Receiver(frozen=...) if it never changes"
-            + "".join(
-                f', or give Receiver(quantize="{one.name}")'
-                for one in formats().values()
-                if any(name.endswith(one.suffix) for name in unwritten)
-            )
+            "missing, or "
+            + (f'give Receiver(quantize="{needed_formats[0]}")' if needed_formats else remedy)
             + (f" (sent, but not taken here: {some(spare, 3)})" if spare else ""),
             tensors=unwritten,
         )
+
+
+def refuse_bare_casts(manifest: Manifest, format_: Format | None, pieces: Iterable[Piece]) -> None:
+    """Quantised values mean nothing without their scales, and have the names and shapes of plain ones."""
+    casts = {}
+    for piece in pieces:
+        spec, target = manifest.tensors[piece.tensor], piece.view.dtype
+        if spec.dtype != target and not (format_ and format_.dtype == target and format_.applies_to(spec)):
+            kinds = {_kind(spec.dtype), _kind(target)}
+            if "narrow" in kinds or kinds == {"wide", "integer"}:
+                casts[piece.tensor] = spec.dtype, target
+    if casts:
+        source, target = next(iter(casts.values()))
+        offers = [f'Receiver(quantize="{one.name}")' for one in formats().values() if one.dtype == target]
+        remedy = "start the engine from a checkpoint in the format that is sent"
+        if _kind(source) != "wide":
+            remedy = "send a model that isn't quantised, or " + remedy
+        elif offers:
+            remedy += f", or give {offers[0]}"
+        raise UnsupportedError(
+            f"{some([*casts])} is {source} on the trainer and {target} in the engine, and a plain cast would "
+            f"give other weights; {remedy}",
+            tensors=casts,
+        )
+
+
+def _kind(dtype: str) -> str:
+    if dtype_named(dtype).is_floating_point:
+        return "narrow" if itemsize(dtype) == 1 else "wide"
+    return "integer" if "int" in dtype else "other"
 
 
 def prove_used(manifest: Manifest, taken: Iterable[Mapping[str, Sequence[Box]]]) -> None:
@@ -97,8 +128,9 @@ def prove_used(manifest: Manifest, taken: Iterable[Mapping[str, Sequence[Box]]])
     if unused:
         raise MismatchError(
             f"no engine rank takes {some([*unused.values()])}; check that both sides have the same "
-            "configuration and "
-            "that every rank has a Receiver, or leave out what isn't needed: whole tensors with "
+            "configuration and that receivers= counts every engine rank, or leave out what isn't needed: "
+            "whole "
+            "tensors with "
             "Sender(ignore=...), parts by sending a mapping of views",
             tensors=unused,
         )

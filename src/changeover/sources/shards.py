@@ -1,13 +1,12 @@
 """The trainer's weights on this rank: their layout, and whether they have changed since it was learned."""
 
-import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from changeover.formats.lora import Adapters
 from changeover.layout.inventory import Inventory, is_dtensor, matches, reshard
-from changeover.layout.records import Layout, Piece
+from changeover.layout.records import Layout, Piece, Region
 from changeover.layout.watch import Watch
 
 
@@ -37,6 +36,7 @@ class Shards:
         self.buffers |= {shard.view.buffer for one in self.factors.values() for shard, _ in one.shards}
         empty = {entry.local.view.buffer for entry in inventory.entries if not entry.boxes}
         self._watch = Watch(inventory, self.buffers | empty)
+        self.writes = self._watch.writes
 
     def addresses(self) -> np.ndarray | None:
         """Where the buffers are now, or None if the layout no longer holds."""
@@ -48,21 +48,17 @@ class Shards:
             addresses = self._watch.addresses()
         return addresses
 
-    def samples(self, asleep: Collection[int]) -> dict[str, int]:
-        """A hash of a few elements of each plain matrix, which should be the same on every rank that has it.
+    def replicated(self) -> dict[str, Region]:
+        """The plain matrices, which should be the same on every rank that has them.
 
         Vectors are left out because some, such as running statistics, differ between true replicas.
         """
-        if not self._plain_is_whole:
-            return {}
-        hashes, buffers = {}, self.buffers.difference(asleep)
-        for entry in self.inventory.entries:
-            tensor = entry.container[entry.key]
-            replicated = entry.shape == entry.local.size and not is_dtensor(tensor)
-            if len(entry.shape) > 1 and entry.local.view.buffer in buffers and replicated:
-                corner = tensor.detach()[tuple(slice(None, None, -(-n // 4)) for n in entry.shape)]
-                hashes[entry.name] = zlib.crc32(repr(corner.tolist()).encode())
-        return hashes
+        return {
+            entry.name: entry.local
+            for entry in (self.inventory.entries if self._plain_is_whole else ())
+            if len(entry.shape) > 1 and entry.local.view.buffer in self.buffers and 0 not in entry.shape
+            if entry.shape == entry.local.size and not is_dtensor(entry.container[entry.key])
+        }
 
     def steady_pieces(self) -> list[Piece]:
         """Those of an adapted model's tensors that may well not change. Only their digests can say so."""

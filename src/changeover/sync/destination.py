@@ -16,7 +16,7 @@ from changeover.layout.boxes import Box, counts, dense_strides, volume, whole
 from changeover.layout.inventory import Buffer, Inventory, reshard
 from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_named, itemsize, storage_at
 from changeover.layout.watch import Watch
-from changeover.plan.coverage import prove_blocks, prove_written
+from changeover.plan.coverage import prove_blocks, prove_written, refuse_bare_casts
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import wanted_pieces
 from changeover.plan.quantising import is_quantised
@@ -93,6 +93,7 @@ class Destination:
         saved = [(entry.name, entry.local) for entry in inventory.entries if entry.saved]
         taken = {piece.tensor for piece in self.pieces}.union(recipe.fallback, manifest.aliases)
         spare = [name for name in manifest.tensors if name not in taken]
+        refuse_bare_casts(manifest, format_, (p for p in self.pieces if p.tensor not in self._scaled))
         prove_written(saved, self.pieces, recipe.covered, frozen, spare)
         self._in_inference_mode = any(
             entry.container[entry.key].is_inference() for entry in inventory.entries
@@ -183,6 +184,7 @@ class Destination:
         run_fills(self._recipe.fills, self._storage)
 
     def after_copies(self) -> None:
+        self._watch.count_write()
         if self._recipe.epilogue:
             with torch.inference_mode():
                 run_epilogue(self._recipe.epilogue, self._storage)

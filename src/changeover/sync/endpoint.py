@@ -16,6 +16,7 @@ from changeover.control.messages import Message, Written
 from changeover.control.status import Status
 from changeover.control.waits import PeerError, Waits, fault_of
 from changeover.errors import ChangeoverError, Fault
+from changeover.interrupts import held
 from changeover.progress import reported_to
 from changeover.sync.report import Report
 from changeover.sync.timeline import Timeline
@@ -89,7 +90,7 @@ class Endpoint:
         return self._own.answer(request)
 
     @contextmanager
-    def _call(self) -> Iterator[None]:
+    def _call(self, patience: int = 1) -> Iterator[None]:
         kind, waits = type(self).__name__, self._waits
         if not self._busy.acquire(blocking=False):
             raise ChangeoverError(
@@ -103,7 +104,8 @@ class Endpoint:
             waits.begin("meet")
             with reported_to(waits.progress):
                 try:
-                    yield
+                    with held(patience):
+                        yield
                 except BaseException as error:
                     fault = fault_of(error, waits.name)
                     _log.info(

@@ -14,6 +14,7 @@ from changeover.control.address import is_tcp
 from changeover.control.reservation import reserve
 from changeover.control.status import Status
 from changeover.errors import ChangeoverError, MismatchError
+from changeover.interrupts import held
 from changeover.sync.engine_interface import MAX_TIMEOUT, SERVES, EngineInterface
 from changeover.sync.handover import HandOver
 from changeover.sync.monitor import Monitor
@@ -49,6 +50,7 @@ class Link:
     ) -> None:
         self._adapt, self._hands_over = adapt, optimizer is not None or offload is not None
         self._steps: HandOver | None = None
+        self._given = engine
         self._settings = {name: f"connect({name}={{}})" for name in _SETTINGS} | {"timeout": TIMEOUT}
         self._reword = partial(reword, settings=self._settings, phrases={"send()": "link.sync()"})
         self._busy = threading.Lock()
@@ -82,17 +84,24 @@ class Link:
     def use(self, engine: Any) -> None:
         """From now on, sync into `engine`, which is as in `connect`. This is how replicas join and leave.
 
-        Versions go on counting. After an error, call it again before the next sync.
+        Versions go on counting. If an engine is refused, the link keeps those that it had.
         """
         with self._turn("connect") as steps:
             if steps.timeline is not None and self._hands_over:
                 raise ChangeoverError("The link is in a rollout. Leave that block before changing engines.")
-            self._trainers.together(self._detach)
-            self._admit(self._attach(engine))
+            try:
+                self._replace(engine)
+            except ChangeoverError as error:
+                try:
+                    self._replace(self._given)
+                except ChangeoverError as again:
+                    error.add_note(f"The link has no engine now, so call use() again: {again}")
+                raise
+            self._given = engine
 
     def sync(self) -> Report:
         """Copy the trainer's weights into every engine. Returns when all have committed the new version."""
-        with self._turn() as steps:
+        with held(), self._turn() as steps:
             return steps.sync()
 
     def rollout(self, timeout: float = 4 * 3600) -> Rollout:
@@ -109,9 +118,10 @@ class Link:
             return status
         return self._monitor.status()
 
+    @held()
     def close(self) -> None:
         """Release what `connect` made. Engines stay as they are, serving or asleep. Not collective."""
-        steps, self._steps = self._steps, None
+        steps, self._steps, self._given = self._steps, None, None
         with self._made, contextlib.ExitStack() as stack, self._call():
             stack.callback(self._detach)
             if steps is not None and steps.offloader is not None and steps.offloader.away:
@@ -175,6 +185,10 @@ class Link:
                 self._trainers.engine.share(Counter(gpu for one in engines for gpu in one.gpus))
 
         self._trainers.together(step)
+
+    def _replace(self, engine: object) -> None:
+        self._trainers.together(self._detach)
+        self._admit(self._attach(engine))
 
     def _detach(self) -> None:
         engine, self._trainers.engine = self._trainers.engine, None

@@ -4,6 +4,8 @@ import os
 import socket
 from collections.abc import Iterable
 
+import torch.distributed as dist
+from msgspec.structs import replace
 from torch import nn
 
 from changeover.arguments import patterns, seconds, whole_number
@@ -13,6 +15,7 @@ from changeover.control.participant import Participant
 from changeover.control.waits import Waits
 from changeover.errors import ChangeoverError, Fault
 from changeover.formats.base import format_named
+from changeover.interrupts import held
 from changeover.layout.inventory import unwrap
 from changeover.sync.endpoint import Endpoint, process_group
 from changeover.sync.engine_rank import EngineRank
@@ -68,6 +71,9 @@ class Receiver(Endpoint):
         hello = Hello(
             PROTOCOL, "engine", rank, replica_size, None if replica is None else str(replica), os.getpid()
         )
+        if group and group[1] > 1 and replica_size:
+            store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+            hello = replace(hello, group=store.compare_set("changeover/group", "", place.endpoint).decode())
         name = hello.describe(socket.gethostname() if place.contact.host else "")
         waits = Waits(place.loop, name, "Receiver(timeout=...)")
         self._rank = EngineRank(module, load, patterns("frozen", frozen), format_, place, waits)
@@ -88,7 +94,7 @@ class Receiver(Endpoint):
 
     def receive(self) -> Report:
         """Wait for the trainer's next `send`, and return once this rank's whole replica has the weights."""
-        with self._call():
+        with held(), self._call():
             self._rank.planned = False
             commit = self._participant.follow(Ready(broken=self._rank.broken), self._answer, Commit)
             self._version = commit.version

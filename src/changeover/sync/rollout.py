@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from changeover.interrupts import held
 from changeover.memory import cuda
 from changeover.sync.report import Report
 
@@ -21,8 +22,17 @@ class Rollout:
         self._enter, self._leave = enter, leave
 
     def __enter__(self) -> Report:
-        return self._enter()
+        report = None
+        try:
+            with held():
+                report = self._enter()
+        except KeyboardInterrupt as error:
+            if report is not None:  # no block will follow, and so no __exit__
+                self.__exit__(type(error), error, None)
+            raise
+        return report
 
+    @held()
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave(error)
 

@@ -12,6 +12,7 @@ from changeover.control.messages import MAX_RANKS, PROTOCOL, Finish, Hello, Read
 from changeover.control.participant import Participant
 from changeover.control.waits import Waits
 from changeover.errors import ChangeoverError
+from changeover.interrupts import held
 from changeover.sources.base import Model, open_source
 from changeover.sync.endpoint import Endpoint, process_group
 from changeover.sync.report import Report
@@ -68,7 +69,9 @@ class Sender(Endpoint):
         self._rank = TrainerRank(source, Settings(rank, route, staging_bytes), place, waits)
         self._role: Coordinator | Participant
         if rank == 0:
-            self._role = Coordinator(waits, Membership(waits, ranks, receivers, str(place)), bool(verify))
+            self._role = Coordinator(
+                waits, Membership(waits, ranks, receivers, str(place), place.fingerprint), bool(verify)
+            )
         else:
             self._role = Participant(place, waits, Hello(PROTOCOL, "trainer", rank, ranks), lambda: None)
         super().__init__(place, waits, self._rank)
@@ -78,19 +81,20 @@ class Sender(Endpoint):
 
         `version` defaults to one more than the last, starting from 1.
         """
-        return self._send(version, settled=False)
+        return self._send(version, settled=False, patience=1)
 
     def _expect(self, receivers: int) -> None:
         """Have the next send wait for this many, as the first does, and for no earlier replica."""
         if isinstance(self._role, Coordinator):
             self._role.membership.expect(receivers)
 
-    def _send(self, version: int | None, *, settled: bool) -> Report:
+    def _send(self, version: int | None, *, settled: bool, patience: int = 2) -> Report:
         """`settled`: the caller has waited for the GPU, and nothing that it has queued since writes to the
-        weights. So the sync needn't wait for an offload."""
+        weights. So the sync needn't wait for an offload. `patience` is that of `held`: a link finishes its
+        sync at a first Ctrl-C, since its engines would otherwise be left waiting in an update."""
         if version is not None:
             version = whole_number("version", version, 0, (1 << 62) - 1)
-        with self._call():
+        with held(), self._call(patience):
             self._rank.settled = settled
             if isinstance(self._role, Coordinator):
                 finish = self._role.sync(version, self._answer)

@@ -9,16 +9,16 @@ from msgspec import msgpack
 from changeover.control import messages as m
 from changeover.control.address import Address
 from changeover.control.waits import PlanCut, Waits, out_of_turn
-from changeover.errors import ChangeoverError, Fault
+from changeover.errors import ChangeoverError, Fault, VerificationError
 from changeover.layout.records import Layout
 from changeover.memory.chunk import Chunk, chunks_at
 from changeover.memory.devices import Devices
 from changeover.plan.catalogue import Holder
-from changeover.plan.copies import refuse_dequantising
 from changeover.plan.routes import HOST
 from changeover.sources.base import Source
 from changeover.sources.shards import Shards
 from changeover.sync import residence
+from changeover.sync.samples import Samples
 from changeover.sync.skipping import Digests, Steady
 from changeover.sync.workspace import Workspace
 from changeover.transports.base import Context, routes
@@ -50,7 +50,10 @@ class TrainerRank:
         staging, and the old mapping would keep their memory from being freed."""
         self._probes: dict[torch.device, tuple[Ring, m.Probe]] = {}
         self._executor: SendExecutor | None = None
-        self._digest = 0
+        self._digest = self._writes = 0
+        self._samples: Samples | None = None
+        self._sampled: dict[str, int] = {}
+        self._verify = False
         self._asleep: dict[int, Chunk] = {}
         self._readable = self._addresses
         """The addresses, but for the buffers that sleep: those are read from the host, and staged."""
@@ -59,7 +62,7 @@ class TrainerRank:
 
     def answer(self, request: m.Message) -> m.Message:
         if isinstance(request, m.Check):
-            return self._check()
+            return self._check(request)
         with self._devices.current():
             try:
                 return self._work(request)
@@ -71,7 +74,7 @@ class TrainerRank:
         executor, workspace = self._executor, self._workspace
         match request:
             case m.Describe():
-                return self._describe(request)
+                return self._describe()
             case m.Survey() if workspace:
                 workspace.survey(request.blocks)
                 self._locate(self._addresses)
@@ -93,6 +96,12 @@ class TrainerRank:
             case m.Transfer() if executor and executor.prepared and workspace:
                 sent = m.Sent(executor.transfer(request.absent))
                 workspace.release()
+                # Checksums that were taken during a write can agree with a copy of half of it.
+                if self._verify and self._shards and self._shards.writes() != self._writes:
+                    raise VerificationError(
+                        "the model was written to while it was being copied and its checksums taken; "
+                        "make sure that no other thread trains during a sync, then sync again"
+                    )
                 return sent
         raise out_of_turn(request)
 
@@ -107,10 +116,10 @@ class TrainerRank:
         self._forget_plan()
         while self._probes:
             self._probes.popitem()[1][0].close()
-        self._shards = self._workspace = self._digests = None
+        self._shards = self._workspace = self._digests = self._samples = None
         self._exports = Exports()
 
-    def _check(self) -> m.Checked:
+    def _check(self, request: m.Check) -> m.Checked:
         source, timeout = self._shards, self._waits.timeout
         self._model.refresh(settled=self.settled)
         # The last optimizer step may still be running, on any stream. It can finish while we look.
@@ -135,7 +144,15 @@ class TrainerRank:
         self._locate(addresses)
         if changed:  # the devices may be others now
             trained = self._devices.mark(timeout, all_streams=not self.settled)
+        assert self._shards is not None
+        self._writes = self._shards.writes() if self._verify else 0
         trained.wait()
+        if request.with_samples:
+            with self._devices.current():
+                self._samples = self._samples or Samples(self._shards)
+                self._sampled = dict(
+                    zip(self._samples.names, self._samples.take(self._readable), strict=True)
+                )
         digests = {}
         if self._digests is not None:
             with self._devices.current():
@@ -143,7 +160,8 @@ class TrainerRank:
         changed |= self._steady.update(digests)
         if self._devices.gpus:
             self._waits.spin()
-        return m.Checked(changed or self._executor is None or not self._executor.usable)
+        samples = (m.digest([*self._sampled]), m.digest(self._sampled)) if self._sampled else None
+        return m.Checked(changed or self._executor is None or not self._executor.usable, samples)
 
     def _locate(self, addresses: np.ndarray) -> None:
         assert self._shards is not None and self._workspace is not None
@@ -155,7 +173,7 @@ class TrainerRank:
         self._addresses, self._asleep, self._readable = addresses, asleep, readable
 
     def _relearn(self) -> np.ndarray:
-        old, self._shards = self._shards, None
+        old, self._shards, self._samples, self._sampled = self._shards, None, None, {}
         shared = self._exports.places if old is not None else {}
         entries = old.inventory.entries if old is not None else []
         before = {
@@ -174,7 +192,7 @@ class TrainerRank:
         self._shards = source
         return inventory.addresses
 
-    def _describe(self, request: m.Describe) -> m.ShardMetadata:
+    def _describe(self) -> m.ShardMetadata:
         source, settings = self._shards, self._settings
         assert source is not None and self._workspace is not None
         self._forget_plan()
@@ -210,7 +228,7 @@ class TrainerRank:
             ),
             contact=self._address.publish(),
             digests=self._steady.offered,
-            samples=source.samples(self._asleep.keys()) if request.with_samples else {},
+            samples=self._sampled,
             staging_bytes=settings.staging_bytes,
         )
 
@@ -228,12 +246,11 @@ class TrainerRank:
     def _prepare(self, schedule: m.Schedule, executor: SendExecutor, workspace: Workspace) -> m.Done:
         source = self._shards
         assert source is not None
-        for copies in executor.lanes.values() if self._model.from_files else ():
-            refuse_dequantising(copies)
         self._exports.share(source.inventory.storages(), executor.read_in_place())
         if (addresses := source.addresses()) is None:  # sharing moves host memory
             raise ChangeoverError("the model changed during send(); don't train while a sync is running")
         self._locate(addresses)
+        self._verify, self._writes = schedule.verify, source.writes()
         return m.Done(executor.prepare(schedule, self._readable, final=not workspace.computes))
 
     def _forget_plan(self) -> None:

@@ -17,7 +17,7 @@ _OF_LINKS = {
         "see the engines' logs"
     ),
     " and call receive() on every rank": "",
-    " and that every rank has a Receiver": "",
+    " and that receivers= counts every engine rank": "",
     ", with the same address": "",
     "call receive()": "join the sync",
     "receive()": "the sync",

@@ -50,11 +50,15 @@ def _learn(engine: Engine, samples: Samples) -> Recipe:
     else:
         outcome = _attempt(engine, samples, set(tensors))
     assert isinstance(outcome, Recipe)
-    assigned = [step.op for step in outcome.epilogue if isinstance(step.op, Assign)]
+    # A flag that the loader sets may also steer it, so it stays under watch.
+    assigned = [
+        s.op for s in outcome.epilogue if isinstance(s.op, Assign) and not isinstance(s.args[0], bool)
+    ]
     engine.inventory.expect_assignments([(op.container, op.key) for op in assigned])
     if outcome.fallback:
         log.warning(
-            "the engine's loader can't be traced for %s, which will be assembled whole at every sync",
+            "the engine's loader can't be traced for %s, which will be assembled whole at every sync. "
+            "If it does arithmetic on its input, let it copy first and do that on the parameter.",
             some(outcome.fallback),
         )
     return outcome
