@@ -128,3 +128,8 @@ def test_a_hub_model_is_found_in_its_cache(tmp_path, monkeypatch):
     assert locate("team/model", None) == repository / "snapshots" / commit
     with pytest.raises(ChangeoverError, match="team/other is not on this host, and can't be fetched"):
         locate("team/other", None)
+    (repository / "refs/adapter").write_text("b" * 40)
+    (repository / "snapshots" / ("b" * 40)).mkdir()
+    (repository / "snapshots" / ("b" * 40) / "adapter_config.json").write_text("{}")
+    with pytest.raises(ChangeoverError, match="a PEFT adapter"):
+        locate("team/model", "adapter")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from changeover.errors import ChangeoverError, describe, some
 from changeover.layout.inventory import Holder
 from changeover.sources.base import Source
+from changeover.sources.saved import checkpoints_below, refuse_adapter, refuse_kind
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 MAX_INDEX_BYTES = 256 << 20
@@ -67,20 +69,29 @@ class Checkpoint:
 
     def _files(self) -> tuple[list[Path], set[str]]:
         """The files to read, and the tensors that their index promises."""
-        folder = self._path
-        if not folder.is_dir():
-            return [folder], set()
-        if not os.path.lexists(folder / INDEX):
-            return _unindexed(folder), set()
-        weight_map = read_index(folder / INDEX)
-        files = sorted({folder / name for name in weight_map.values()})
+        path = self._path
+        if not path.is_dir():
+            if path.name.endswith(".safetensors.index.json"):
+                return _indexed(path)
+            if path.name == "adapter_model.safetensors":
+                refuse_kind(path.parent, [path.name])
+            return [path], set()
+        refuse_adapter(path)
+        if not os.path.lexists(path / INDEX):
+            return _unindexed(path), set()
+        files, promised = _indexed(path / INDEX)
         # Engines take the index, and transformers the single file.
-        if folder / SINGLE not in files and os.path.lexists(folder / SINGLE):
+        if path / SINGLE not in files and os.path.lexists(path / SINGLE):
             raise ChangeoverError(
-                f"{folder} holds two checkpoints, {SINGLE} and the files of {INDEX}; remove the older one, "
-                f"or give the path of {SINGLE}"
+                f"{path} holds two checkpoints, {SINGLE} and the files of {INDEX}; give the path of "
+                "whichever of those two is current"
             )
-        return files, set(weight_map)
+        return files, promised
+
+
+def _indexed(index: Path) -> tuple[list[Path], set[str]]:
+    weight_map = read_index(index)
+    return sorted({index.parent / name for name in weight_map.values()}), set(weight_map)
 
 
 def read_index(index: Path) -> dict[str, str]:
@@ -109,13 +120,14 @@ def read_index(index: Path) -> dict[str, str]:
 def _unindexed(folder: Path) -> list[Path]:
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     found = [name for name in names if name.endswith(".safetensors")]
-    if found:
+    if found and "adapter_model.safetensors" not in found:
         # Mistral's releases hold the same weights again, under the names of its own code.
         return [folder / name for name in [n for n in found if not n.startswith("consolidated")] or found]
-    if others := [name for name in names if name.endswith((".bin", ".pt", ".pth", ".distcp", ".gguf"))]:
+    refuse_kind(folder, names)
+    if below := checkpoints_below(folder):
         raise ChangeoverError(
-            f"{folder} holds no .safetensors file, only {some(others, 3)}; convert the model to safetensors, "
-            "as save_pretrained does"
+            f"{folder} holds no weights itself, but there are some in {some(below, 10)}; give the path of "
+            "the folder that you mean"
         )
     raise ChangeoverError(f"{folder} holds no .safetensors file; save the model there first")
 
@@ -132,13 +144,25 @@ def _read(file: Path, tensors: dict[str, torch.Tensor]) -> None:
     try:
         with safe_open(file, framework="pt") as opened:
             found = {name: opened.get_tensor(name) for name in list(opened.keys())}
+            metadata = opened.metadata() or {}
     except (SafetensorError, OSError) as error:
         _refuse_pointer(file)
+        refuse_kind(file.parent, [file.name])
         raise ChangeoverError(
             f"{file} is truncated or is not a safetensors file ({error}); save or download it again"
         ) from error
+    # Each rank's file has the offsets of its shards, and a whole tensor's are zero.
+    if re.search(r'"saved_offsets": *\[[0, ]*[1-9]', metadata.get("DCP_SHARDING_INFO", "")):
+        raise ChangeoverError(
+            f"{file} holds one rank's shards, as torch.distributed.checkpoint saves them; keep all the "
+            "files, load them into the model with its HuggingFaceStorageReader, and call save_pretrained "
+            "with a new folder, or save with HuggingFaceStorageWriter(enable_consolidation=True)"
+        )
     if repeated := sorted(found.keys() & tensors.keys()):
         raise ChangeoverError(
-            f"{repeated[0]} is in {file} and in another file beside it; remove one of them", tensors=repeated
+            f"{repeated[0]} is in {file} and in another file beside it; if they are the shards of several "
+            "ranks, merge them with the trainer's own tool, and if they are different checkpoints, give each "
+            "a folder of its own",
+            tensors=repeated,
         )
     tensors.update(found)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from changeover.errors import ChangeoverError, describe
 from changeover.sources.safetensors import INDEX, SINGLE, read_index
+from changeover.sources.saved import ADAPTER_CONFIG, refuse_adapter
 
 
 def locate(checkpoint: str, revision: str | None) -> Path:
@@ -34,12 +35,13 @@ def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     # A repository may hold the same weights again under other names, for other programs.
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=[INDEX, SINGLE]))
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=[INDEX, SINGLE, ADAPTER_CONFIG]))
     if (folder / INDEX).exists():
         for shard in sorted(set(read_index(folder / INDEX).values())):
             # The folder is named for its commit, so a branch that moves meanwhile can't mix two.
             hf_hub_download(name, shard, revision=folder.name)
         return folder
+    refuse_adapter(folder)
     if not (folder / SINGLE).exists():
         raise ChangeoverError(f"{name} has no {SINGLE} and no {INDEX}. Convert it to safetensors first.")
     return folder / SINGLE
