@@ -2,15 +2,19 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tokenizers
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from changeover.cli.grpo.data import read_examples
 from changeover.cli.grpo.job import Example, Message
+from changeover.cli.grpo.loop import Task
 from changeover.cli.grpo.rewards import gsm8k, load_reward, require_numbers, score
 from changeover.errors import ChangeoverError
 from tests.support.fuzzing import JSON
@@ -28,7 +32,7 @@ EXPECTED = [
 ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("separator", ["\n", "\r\n", "\r", "\n \n\n"])
 def test_json_lines(tmp_path, encoding, separator):
     path = tmp_path / "data.jsonl"
@@ -44,6 +48,8 @@ def test_json_lines(tmp_path, encoding, separator):
         (b'[{"question": "a"}]', "is a list"),
         (b'{"text": "a"}', "no prompt, only the fields 'text'"),
         (b'{"question": " "}', "is empty"),
+        (b'{"prompt": [{"role": "system", "content": "a"}, {"role": "user", "content": ""}]}', "is empty"),
+        (b'{"messages": [{"role": "GPT", "content": "4"}]}', "assistant's reply"),
         (b'{"question": 5}', "must be text"),
         (b'{"prompt": [{"role": "user"}]}', "content"),
         (b'{"messages": [{"role": "assistant", "content": "4"}]}', "assistant's reply"),
@@ -58,6 +64,34 @@ def test_errors_name_the_line(tmp_path, line, message):
     path.write_bytes(b'{"question": "a", "answer": 1}\n\n' + line)
     with pytest.raises(ChangeoverError, match=f"data.jsonl, line 3.*{message}"):
         require_numbers(read_examples(path))
+
+
+def test_damaged_utf16_is_refused(tmp_path):
+    path = tmp_path / "data.jsonl"
+    path.write_bytes('{"question": "a\ud800b"}'.encode("utf-16", "surrogatepass"))
+    with pytest.raises(ChangeoverError, match=r"line 1.*Save the file as UTF-8"):
+        read_examples(path)
+
+
+def test_a_message_reaches_the_model_or_is_refused(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "user": 1, "hi": 2, "go": 3}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for m in messages if m.role == 'user' %}user {{ m.content | trim }} {% endfor %}go"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer.save_pretrained(tmp_path)
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+
+    def prompts(*roles):
+        path = tmp_path / "data.jsonl"
+        path.write_text(json.dumps({"prompt": [{"role": role, "content": " hi "} for role in roles]}))
+        sizes = dict.fromkeys(("max_new_tokens", "prompts", "group_size"), 1)
+        given = {"model": str(tmp_path), "trust_remote_code": False, "reward": None}
+        return Task(SimpleNamespace(examples=read_examples(path), **given, **sizes)).prompts(1)
+
+    assert prompts("User", "human ") == [[1, 2, 1, 2, 3]]
+    for role in ("customer", "system"):
+        with pytest.raises(ChangeoverError, match=f"line 1.*leaves out message 2, whose role is '{role}'"):
+            prompts("user", role, "user")
 
 
 def test_any_file_gives_examples_or_our_error(tmp_path):

@@ -1,7 +1,8 @@
 """Examples to train on: from JSON Lines, from verl's parquet, or generated."""
 
-import codecs
 import io
+import itertools
+import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ MAX_LINE_CHARACTERS = 1 << 24
 MAX_EXAMPLES = 5_000_000
 _PROMPT_FIELDS = ("prompt", "question", "problem", "messages")
 _ANSWER_FIELDS = ("answer", "ground_truth")
+_ROLES = {"human": "user", "gpt": "assistant", "ai": "assistant", "bot": "assistant", "model": "assistant"}
+"""What data sets call the roles that chat templates know."""
 
 
 def sums() -> list[Example]:
@@ -56,23 +59,24 @@ def read_examples(path: Path) -> list[Example]:
 
 
 def _json_rows(file: io.BufferedReader, path: Path) -> Iterator[tuple[str, Any]]:
-    # PowerShell's `>` writes UTF-16. Bytes that don't decode are kept, so that the error can name a line.
-    utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    text = io.TextIOWrapper(file, *(("utf-16", "replace") if utf16 else ("utf-8", "surrogateescape")))
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
+    # Bytes that don't decode are kept, so that the error can name a line.
+    text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")
+    for number in itertools.count(1):
         where = f"{path}, line {number}"
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise ChangeoverError(
-                f"{where} is over {MAX_LINE_CHARACTERS:,} characters. Put one example a line."
-            )
-        # Files joined with `cat` have byte-order marks in the middle.
-        line = line.lstrip("\ufeff").strip()
-        if not line:
-            continue
         try:
-            yield where, msgspec.json.decode(line.encode())
+            if not (line := text.readline(MAX_LINE_CHARACTERS + 1)):
+                return
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise ChangeoverError(
+                    f"{where} is over {MAX_LINE_CHARACTERS:,} characters. Put one example a line."
+                )
+            # Files joined with `cat` have byte-order marks in the middle.
+            if line := line.lstrip("\ufeff").strip():
+                yield where, msgspec.json.decode(line.encode())
         except UnicodeError:
-            raise ChangeoverError(f"{where} is not UTF-8 text. Save the file as UTF-8.") from None
+            raise ChangeoverError(
+                f"{where}, or one soon after it, is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+            ) from None
         except (msgspec.DecodeError, RecursionError) as error:
             raise ChangeoverError(f"{where}: {error}. Each line must be one whole JSON object.") from None
 
@@ -112,9 +116,15 @@ def _example(row: Any, where: str) -> Example:
         raise ChangeoverError(
             f"{where}: {name!r} must be text, or a list of messages with a role and a content ({error})."
         ) from None
-    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+    messages = [Message("user", prompt)] if isinstance(prompt, str) else prompt
+    for message in messages:
+        role = message.role.strip().lower()
+        message.role = _ROLES.get(role, role)
+    if not any(
+        message.content.strip() for message in messages if message.role != "system" or message is messages[-1]
+    ):
         raise ChangeoverError(f"{where}: {name!r} is empty. Fill it in, or remove the example.")
-    if not isinstance(prompt, str) and prompt[-1].role == "assistant":
+    if messages[-1].role == "assistant":
         raise ChangeoverError(
             f"{where}: {name!r} ends with the assistant's reply. Remove it from the prompt."
         )

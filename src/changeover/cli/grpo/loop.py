@@ -34,20 +34,15 @@ class Task:
             self.tokenizer = load_tokenizer(job.model, job.trust_remote_code)
         except ChangeoverError as error:
             raise ChangeoverError(f"{error}. Save one beside the model.") from error
+        self._shown: set[tuple[str, ...]] = set()
         self._prompts = [self._encode(example) for example in job.examples]
 
     def _encode(self, example: Example) -> list[int]:
         prompt: Any = msgspec.to_builtins(example.prompt)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self.tokenizer.chat_template:
-            try:
-                text = self.tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, tokenize=False
-                )
-            except Exception as error:
-                raise ChangeoverError(
-                    f"{example.where}: the model's chat template refuses these messages ({describe(error)})."
-                ) from error
+            self._require_shown(tuple(message["role"] for message in messages), example.where)
+            text = self._render(messages, example.where)
             tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
         else:
             tokens = self.tokenizer.encode("\n".join(message["content"] for message in messages))
@@ -57,6 +52,28 @@ class Task:
                 f"the model's limit of {self._context}. Shorten the prompt or lower --max-new-tokens."
             )
         return tokens
+
+    def _render(self, messages: list[dict[str, str]], where: str) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:
+            raise ChangeoverError(
+                f"{where}: the model's chat template refuses these messages ({describe(error)})."
+            ) from error
+
+    def _require_shown(self, roles: tuple[str, ...], where: str) -> None:
+        """Templates skip roles that they don't know. They also edit contents, so marks stand in."""
+        if roles in self._shown:
+            return
+        marked = [{"role": role, "content": f"(message {n})"} for n, role in enumerate(roles, start=1)]
+        text = self._render(marked, where)
+        for number, message in enumerate(marked, start=1):
+            if message["content"] not in text:
+                raise ChangeoverError(
+                    f"{where}: the model's chat template leaves out message {number}, whose role is "
+                    f"{message['role']!r:.40}. Give it a role that the template knows, such as 'user'."
+                )
+        self._shown.add(roles)
 
     def _indices(self, step: int) -> list[int]:
         chosen = range((step - 1) * self._job.prompts, step * self._job.prompts)
