@@ -6,8 +6,10 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from changeover.cli.layouts import parse_layout
 from changeover.cli.main import main
@@ -113,6 +115,99 @@ def test_memory(plan):
     assert memory["phases"]["sync"] == stage + kept(2)
     assert (memory["gpu_memory_utilization"], memory["kv_cache"]) == (0.87, 8_700_000 - kept(2))
     assert memory["kv_tokens"] == memory["kv_cache"] // (LAYERS * 2 * HEAD * 2)
+
+
+DENSE = {
+    "hidden_size": HIDDEN, "intermediate_size": EXPERT, "num_hidden_layers": LAYERS, "vocab_size": VOCABULARY,
+    "head_dim": HEAD, "num_attention_heads": 8, "num_key_value_heads": 2,
+}  # fmt: skip
+TOWER = {"depth": 6, "hidden_size": 18, "intermediate_size": 7, "num_heads": 2, "out_hidden_size": HIDDEN}
+CLIPPED = {"num_hidden_layers": 1, "use_clipped_linears": True}  # its bounds have no dimensions
+ALTERNATING = ["sliding_attention", "full_attention"] * 2
+GEMMA = DENSE | {
+    "layer_types": ALTERNATING, "sliding_window": 100, "global_head_dim": 2 * HEAD,
+    "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
+}  # fmt: skip
+TOKEN = 2 * 2 * HEAD
+"""The bytes of one KV head in one layer."""
+
+
+def described(plan, tmp_path, config, options):
+    (tmp_path / "other.json").write_text(json.dumps(config))
+    return plan(f"{options} --json", "other.json")
+
+
+@pytest.mark.parametrize("trainer", ["fsdp", "megatron:pp=2,tp=4,ep=2,etp=2"])
+def test_stacked_experts_and_a_tower_are_cut_as_plain_experts_are(plan, tmp_path, trainer):
+    text = {name: value for name, value in CONFIG.items() if name != "model_type"}
+    config = {"model_type": "qwen3_vl_moe", "text_config": text, "vision_config": TOWER}
+    found = described(plan, tmp_path, config, f"--trainer {trainer} --engine vllm:tp=4,ep=2")
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config))
+    tower = 2 * model.model.visual.num_parameters()
+    assert found["received"] == [kept(4) + tower] * 8
+    assert (found["tensors"], found["model_bytes"]) == (len(model.state_dict()), kept(1) + tower)
+
+
+@pytest.mark.parametrize(
+    ("config", "sequence"),
+    [
+        (DENSE | {"model_type": "mistral", "sliding_window": 100}, 4 * 100 * TOKEN),
+        (DENSE | {"model_type": "mistral", "sliding_window": 4096}, 4 * 1000 * TOKEN),
+        (DENSE | {"model_type": "gpt_oss", "num_local_experts": 4, "sliding_window": 100}, 2 * 1100 * TOKEN),
+        ({"model_type": "qwen3_5", "text_config": DENSE, "vision_config": TOWER}, 1000 * TOKEN),
+        ({"model_type": "gemma4", "text_config": GEMMA, "vision_config": CLIPPED}, 2 * 2100 * TOKEN),
+        (GEMMA | {"model_type": "gemma4_text", "num_kv_shared_layers": 2}, (100 + 2 * 1000) * TOKEN),
+        (
+            GEMMA | {"model_type": "gemma4_text", "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+            2 * (100 + 2 * 1000) * TOKEN,
+        ),
+        (
+            {
+                "model_type": "its_own", "architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 2,
+                "auto_map": {"AutoConfig": "own.Config"}, "kv_lora_rank": 48, "qk_rope_head_dim": 16,
+            },
+            2 * 1000 * 2 * (48 + 16),
+        ),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
+)  # fmt: skip
+def test_the_cache_holds_what_each_layer_attends_to(plan, tmp_path, config, sequence):
+    options = "--trainer megatron:tp=4 --engine sglang:tp=4 --context 1000"
+    memory = described(plan, tmp_path, config, options)["memory"]
+    assert memory["kv_tokens"] == memory["kv_cache"] * 1000 // sequence
+
+
+@pytest.mark.parametrize(("layers", "sequence"), [(1, 100), (3, 2200)])
+def test_fewer_layers_keep_their_types(plan, tmp_path, layers, sequence):
+    options = f"--engine sglang:tp=2 --context 1000 --layers {layers}"
+    memory = described(plan, tmp_path, GEMMA | {"model_type": "gemma4_text"}, options)["memory"]
+    assert memory["kv_tokens"] == memory["kv_cache"] * 1000 // (sequence * TOKEN)
+
+
+def test_a_model_without_attention_has_no_count_of_tokens(plan, tmp_path):
+    config = {"model_type": "mamba2", "num_hidden_layers": 1}
+    assert described(plan, tmp_path, config, "")["memory"]["kv_tokens"] is None
+    assert "tokens" not in plan("", "other.json")
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (CONFIG | {"num_hidden_layers": 100, "num_experts": 4096}, "", "1,229,703 tensors"),
+        (
+            DENSE | {"model_type": "gpt_oss", "num_hidden_layers": 70, "num_local_experts": 4096},
+            "",
+            "tensors",
+        ),
+        (CONFIG | {"num_experts": 400}, "--trainer megatron --gpus 4096", "19,820,544 shards"),
+        (CONFIG | {"num_experts": 400}, "--trainer fsdp:dp=1 --gpus 4096", "19,820,544 shards"),
+        ({"model_type": "qwen3_vl", "vision_config": {"depth": 10**9}}, "", "depth in other.json"),
+        ({"model_type": "its_own", "architectures": ["ItsOwnForCausalLM"]}, "", "its_own"),
+    ],
+)
+def test_what_is_past_a_limit_or_unknown_is_refused(plan, tmp_path, config, options, message):
+    assert message in described(plan, tmp_path, config, options)
 
 
 def test_the_text_and_the_picture(plan, tmp_path):

@@ -39,6 +39,9 @@ def plan(
     network: Annotated[str, Option(help="Into or out of one host.")] = "3200Gb/s",
     pcie: Annotated[str, Option(help="Between one GPU and its host.")] = "50GB/s",
     copy: Annotated[str, Option(help="Within one GPU.")] = "1500GB/s",
+    context: Annotated[
+        int, Option(min=1, max=1 << 30, help="Tokens in a sequence. It matters if attention has a window.")
+    ] = 8192,
     layers: Annotated[int | None, Option(min=1, max=1000, help="Use this many layers.")] = None,
     picture: Annotated[Path | None, Option(help="Draw the traffic into this .svg file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -78,7 +81,7 @@ def plan(
         sum(volume(box) * itemsize(tensor.spec.dtype) for tensor, box in described.held(rank))
         for rank in range(described.tp)
     ]
-    memory = estimate.memory_of(ranks, weights, shapes.cache_bytes(described.tp), hardware)
+    memory = estimate.memory_of(ranks, weights, shapes.cache_bytes(described.tp, context), context, hardware)
     with _progress(gpus) as advance:
         manifest = Manifest.of([rank.layout for rank in ranks])
         found = traffic.measure(manifest, described.layout, described.tp, gpus, gpus_per_host, advance)
@@ -86,7 +89,7 @@ def plan(
     peers, kept = estimate.network_needs(found, gpus_per_host)
     outcome = estimate.Outcome(
         model=model,
-        tensors=len(shapes.tensors),
+        tensors=shapes.count,
         model_bytes=total,
         replicas=gpus // described.tp,
         hardware=hardware,

@@ -48,7 +48,8 @@ def text(outcome: Outcome) -> str:
             "  Training doesn't fit, even before activations, unless the optimizer stays on the host."
         )
     lines += [
-        f"  The KV cache can have {gigabytes(memory.kv_cache)}: {memory.kv_tokens:,} tokens a replica.",
+        f"  The KV cache can have {gigabytes(memory.kv_cache)}"
+        + ("." if memory.kv_tokens is None else f": {memory.kv_tokens:,} tokens a replica."),
         f"  Set gpu_memory_utilization, or mem_fraction_static, to {memory.gpu_memory_utilization:.2f}.",
         f"  A host pins up to {gigabytes(memory.pinned_per_host)} for the offloaded trainer.",
         "",

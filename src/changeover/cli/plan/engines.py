@@ -33,10 +33,7 @@ class Described:
         for what, size, whole, of in (*checks, (f"ep={self._ep}", self._ep, model.experts, "experts")):
             if whole % size:
                 raise ChangeoverError(f"--engine: {what} doesn't divide the {whole} {of}.")
-        if model.kv_heads % self.tp and self.tp % model.kv_heads:
-            raise ChangeoverError(
-                f"--engine: neither of tp={self.tp} and the {model.kv_heads} KV heads divides the other."
-            )
+        model.require_whole_heads("--engine", self.tp)
 
     def held(self, rank: int) -> list[tuple[Tensor, Box]]:
         return [(tensor, box) for tensor in self._model.tensors for box in self._boxes(tensor, rank)]
@@ -55,8 +52,9 @@ class Described:
             if tensor.expert * self._ep // self._model.experts != rank // size:
                 return []
             rank %= size
-        elif tensor.role in ("k", "v") and size > self._model.kv_heads:  # a head isn't cut, but repeated
-            rank, size = rank * self._model.kv_heads // size, self._model.kv_heads
+        elif tensor.role in ("k", "v"):
+            heads = min(self._model.attention[tensor.layer or 0].kv_heads, size)
+            rank, size = rank * heads // size, heads  # a head isn't cut, but repeated
         return share(tensor, rank, size, max(_PADDING, size), "--engine: tp")
 
 
@@ -67,7 +65,9 @@ class _Shard(nn.Module):
         super().__init__()
         stacks = defaultdict(list)
         for tensor, box in held:
-            stacks[re.sub(r"(?<=experts\.)\d+", "", tensor.name), box, tensor.spec.dtype].append(tensor.name)
+            stacks[re.sub(r"(?<=experts\.)\d+|\[\d+\]", "", tensor.name), box, tensor.spec.dtype].append(
+                tensor.name
+            )
         self.stacks, places = nn.ParameterList(), {}
         for (_, box, dtype), names in stacks.items():
             stack = torch.empty(len(names), *counts(box), dtype=dtype_named(dtype), device="meta")

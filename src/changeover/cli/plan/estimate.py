@@ -35,7 +35,8 @@ class Memory(msgspec.Struct, kw_only=True):
     phases: dict[str, int]
     engine_weights: int
     kv_cache: int
-    kv_tokens: int
+    kv_tokens: int | None
+    """None if no layer keeps anything for each token."""
     gpu_memory_utilization: float
     pinned_per_host: int
 
@@ -78,9 +79,9 @@ def gigabytes(nbytes: float) -> str:
 
 
 def memory_of(
-    trainers: Sequence[Rank], engine: Sequence[int], token_bytes: int, hardware: Hardware
+    trainers: Sequence[Rank], engine: Sequence[int], sequence_bytes: int, context: int, hardware: Hardware
 ) -> Memory:
-    """`engine` has the bytes of each rank of a replica."""
+    """`engine` has the bytes of each rank of a replica. A sequence has `context` tokens."""
     weights, usable = max(engine), hardware.gpu_memory - hardware.reserve
     both = max(rank.weights + engine[number % len(engine)] for number, rank in enumerate(trainers))
     room = f"a GPU has {gigabytes(hardware.gpu_memory)}, less the --reserve of {gigabytes(hardware.reserve)}"
@@ -110,7 +111,7 @@ def memory_of(
         phases=phases,
         engine_weights=weights,
         kv_cache=cache,
-        kv_tokens=cache // token_bytes,
+        kv_tokens=cache * context // sequence_bytes if sequence_bytes else None,
         gpu_memory_utilization=share,
         pinned_per_host=max(sum(kept[start : start + per_host]) for start in range(0, len(kept), per_host)),
     )

@@ -8,6 +8,7 @@ from changeover.cli.plan.model import Model, Tensor, rows, share
 from changeover.errors import ChangeoverError
 from changeover.layout.boxes import Box, counts, dense_strides, volume
 from changeover.layout.records import Layout, Piece, View
+from changeover.plan.manifest import MAX_PIECES
 
 KINDS = {"megatron": ["tp", "pp", "vp", "cp", "ep", "etp", "first", "last"], "fsdp": ["dp"]}
 
@@ -24,6 +25,9 @@ def ranks_of(model: Model, given: Parallelism, gpus: int) -> list[Rank]:
     if given.kind == "fsdp":
         size = given.sizes["dp"] if "dp" in given.typed else gpus
         _divides(f"dp={size}", size, gpus, "GPUs")
+        lengths = [tensor.spec.shape[0] for tensor in model.tensors if tensor.expert is None]
+        shards = sum(-(-length // -(-length // size)) for length in lengths if length)
+        _require_few((shards + len(model.tensors) - len(lengths)) * (gpus // size))
         return [_fsdp(model, rank, size) for rank in range(size)] * (gpus // size)
     return _Megatron(model, given, gpus).ranks()
 
@@ -31,6 +35,14 @@ def ranks_of(model: Model, given: Parallelism, gpus: int) -> list[Rank]:
 def _divides(what: str, size: int, whole: int, of: str) -> None:
     if whole % size:
         raise ChangeoverError(f"--trainer: {what} doesn't divide the {whole} {of}.")
+
+
+def _require_few(shards: int) -> None:
+    if shards > MAX_PIECES:
+        raise ChangeoverError(
+            f"--trainer: its ranks hold {shards:,} shards, and the limit is {MAX_PIECES:,}. Use fewer "
+            "--gpus, or a layout with fewer replicas."
+        )
 
 
 def _layout(held: Iterable[tuple[Tensor, list[Box]]], dtype: str | None = None) -> Layout:
@@ -66,10 +78,7 @@ class _Megatron:
         self._etp = sizes["etp"] if "etp" in given.typed else self._tp
         _divides(f"tp x cp x pp = {(size := self._tp * sizes['cp'] * self._pp)}", size, gpus, "GPUs")
         _divides(f"tp={self._tp}", self._tp, model.heads, "attention heads")
-        if model.kv_heads % self._tp and self._tp % model.kv_heads:
-            raise ChangeoverError(
-                f"--trainer: neither of tp={self._tp} and the {model.kv_heads} KV heads divides the other."
-            )
+        model.require_whole_heads("--trainer", self._tp)
         if model.experts:
             _divides(f"etp x ep x pp = {(size := self._etp * self._ep * self._pp)}", size, gpus, "GPUs")
             _divides(f"ep={self._ep}", self._ep, model.experts, "experts")
@@ -77,11 +86,13 @@ class _Megatron:
             raise ChangeoverError("--trainer: ep is for a model with experts, and this one has none.")
         self._width = gpus // self._pp
         self._stages = _stages(model.layers, given)
+        _require_few(sum(self._width // (1 if t.expert is None else self._ep) for t in model.tensors))
 
     def ranks(self) -> list[Rank]:
         stages: list[list[Tensor]] = [[] for _ in range(self._pp)]
         for tensor in self._model.tensors:
-            ends = 0 if tensor.role == "vocabulary" and "lm_head" not in tensor.name else self._pp - 1
+            first = tensor.role in ("vocabulary", "tower") and "lm_head" not in tensor.name
+            ends = 0 if first else self._pp - 1
             stages[ends if tensor.layer is None else self._stages[tensor.layer]].append(tensor)
         return [
             self._rank(stages, stage, within) for stage in range(self._pp) for within in range(self._width)
@@ -107,15 +118,15 @@ class _Megatron:
         return Rank(_layout(dense + experts), 2 * (plain + routed), 4 * (plain + routed), 12 * stepped)
 
     def _dense(self, tensor: Tensor, rank: int) -> list[Box]:
-        model = self._model
-        if tensor.role not in ("q", "k", "v") or model.latent or model.kv_heads >= self._tp:
+        attention = self._model.attention[tensor.layer or 0]
+        if tensor.role not in ("q", "k", "v") or attention.latent or attention.kv_heads >= self._tp:
             return share(tensor, rank, self._tp, 128 * self._tp, "--trainer: tp")
         # Each KV head's queries, key and value lie together, and several ranks share them out in that order.
-        sharers, queries = self._tp // model.kv_heads, model.heads // model.kv_heads * model.head_size
+        sharers, projections = self._tp // attention.kv_heads, self._model.projections[tensor.layer]
+        q, k, v = (projections.get(role, 0) // attention.kv_heads for role in ("q", "k", "v"))
         group, turn = divmod(rank, sharers)
-        step = (queries + 2 * model.head_size) // sharers
-        before = {"q": 0, "k": queries, "v": queries + model.head_size}[tensor.role]
-        length = queries if tensor.role == "q" else model.head_size
+        step = -(-(q + k + v) // sharers)
+        before, length = {"q": (0, q), "k": (q, k), "v": (q + k, v)}[tensor.role]
         start, stop = max(turn * step - before, 0), min((turn + 1) * step - before, length)
         return rows(tensor, group * length + start, group * length + stop)
 
