@@ -1,12 +1,13 @@
 """The checkpoint names of a transformers model, which fuses and renames tensors as it loads them.
 
 Private names used: `core_model_loading.revert_weight_conversion` and `PrefixChange`,
-`conversion_mapping.get_model_conversion_mapping`, and `_weight_conversions`. Checked against
-transformers 5.5 to 5.27.
+`conversion_mapping.get_model_conversion_mapping`, `_weight_conversions`, and an operation's `check_dims`.
+Checked against transformers 5.5 to 5.27.
 """
 
 import sys
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -36,19 +37,36 @@ def conversions(module: object) -> Iterator[Convert]:
 
     def reverting(recorded: Any) -> Convert:
         bare = _without_wrappers(model)
-        bare._weight_conversions = recorded
+        bare._weight_conversions = recorded or None
         return partial(core_model_loading.revert_weight_conversion, bare)
 
     def prefixed(recorded: Any) -> bool:
         return any(isinstance(one, prefix_change) for one in recorded)
 
-    loaded_with = getattr(model, "_weight_conversions", None)
-    if not loaded_with:
-        yield reverting(None)
-    else:
-        yield from map(reverting, (loaded_with, None) if prefixed(loaded_with) else (None, loaded_with))
-    if prefixed(known := get_model_conversion_mapping(_without_wrappers(model), add_legacy=False)):
-        yield reverting(known)
+    known = get_model_conversion_mapping(_without_wrappers(model), add_legacy=False)
+    formats = [[one for one in known if not isinstance(one, prefix_change)]]
+    if loaded_with := getattr(model, "_weight_conversions", None):
+        formats.insert(0 if prefixed(loaded_with) else 1, loaded_with)
+    if prefixed(known):
+        formats.append(known)
+    for recorded in formats:
+        if any(map(_by_shape, recorded)):
+            yield reverting(list(map(_unconditional, recorded)))
+        yield reverting(recorded)
+
+
+def _by_shape(conversion: Any) -> list[Any]:
+    """The transposes that transformers makes only if a shape calls for them, and so never when it saves."""
+    return [op for op in getattr(conversion, "operations", ()) if getattr(op, "check_dims", False)]
+
+
+def _unconditional(conversion: Any) -> Any:
+    """Published files have every such tensor transposed, even a square one, and engines count on that."""
+    if not _by_shape(conversion):
+        return conversion
+    for op in _by_shape(conversion := deepcopy(conversion)):
+        op.check_dims = False
+    return conversion
 
 
 def _without_wrappers(module: nn.Module) -> Any:
