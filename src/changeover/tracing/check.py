@@ -19,6 +19,7 @@ from changeover.tracing.sandbox import Engine, same_bytes
 Weights = Iterator[tuple[str, torch.Tensor]]
 _PERIOD = 1_000_003
 """Synthetic values repeat, because drawing them is slow. No misplaced slice is off by this prime."""
+_FEW = 4
 
 
 @dataclass
@@ -28,12 +29,13 @@ class Group:
 
     recipe: Recipe = field(default_factory=lambda: Recipe(Layout({}, [])))
     buffers: set[int] = field(default_factory=set)
+    families: Mapping[str, str] = field(default_factory=dict)
 
     def pattern(self) -> Hashable:
         """Equal for groups that differ only in the numbers in their names, as layers do."""
         recipe = self.recipe
         copies = [
-            (unnumbered(p.tensor), recipe.layout.tensors[p.tensor], p.box, p.view.dtype, p.view.strides)
+            (self.families[p.tensor], recipe.layout.tensors[p.tensor], p.box, p.view.dtype, p.view.strides)
             for p in recipe.layout.pieces
         ]
         fills = [(region.size, repr(value)) for region, value in recipe.fills]
@@ -42,6 +44,24 @@ class Group:
 
 def unnumbered(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
+
+
+def families_of(names: Iterable[str]) -> dict[str, str]:
+    """Each name without the numbers that count layers or experts.
+
+    A number that is part of a word counts them if it takes many values: `expert_12` does, and `w2` doesn't.
+    """
+    plain = {name: unnumbered(name) for name in names}
+    split = {name: re.split(r"(\d+)", name) for name in set(plain.values())}
+    values: dict[Hashable, set[str]] = defaultdict(set)
+    for parts in split.values():
+        for at in range(1, len(parts), 2):
+            values[at, *parts[::2]].add(parts[at])
+    families = {
+        name: "".join("#" if len(values[at, *parts[::2]]) > _FEW else part for at, part in enumerate(parts))
+        for name, parts in split.items()
+    }
+    return {name: families[one] for name, one in plain.items()}
 
 
 def groups_of(recipe: Recipe) -> list[Group]:
@@ -62,7 +82,7 @@ def groups_of(recipe: Recipe) -> list[Group]:
     for step in steps:
         join(*step.reads, *step.results)
 
-    groups: dict[Hashable, Group] = defaultdict(Group)
+    groups: dict[Hashable, Group] = defaultdict(partial(Group, families=families_of(recipe.layout.tensors)))
     for piece in recipe.layout.pieces:
         layout = groups[find(piece.tensor)].recipe.layout
         layout.pieces.append(piece)
