@@ -37,7 +37,7 @@ def raising(message):
     ("update", "ending"),
     [
         (syncing(SPARE), f"doesn't need in {KEYS}.ignore=..."),
-        (syncing(SHORT), f"list it in {KEYS}.frozen=... if it never changes"),
+        (syncing(SHORT), f"list it in {KEYS}.frozen=... if the trainer has no such"),
         (
             raising("late; look, or raise connect(timeout=...), which is 9 s"),
             f"{KEYS}.timeout=..., which is 9 s",

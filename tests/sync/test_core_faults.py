@@ -305,7 +305,7 @@ def test_each_destination_keeps_its_dtype_and_rounds_as_torch_does(address, devi
         "up": ((24,), bf16, f32),
         "across": ((40,), bf16, f16),
         "fp64": ((5,), f64, bf16),
-        "fp8": ((4, 16), bf16, torch.float8_e4m3fn),
+        "fp8": ((4, 16), torch.float8_e4m3fn, torch.float8_e4m3fn),
         "counts": ((3, 2), torch.int64, torch.int64),
         "narrowed": ((3,), torch.int64, torch.int32),
         "mask": ((5,), torch.bool, torch.bool),

@@ -157,7 +157,7 @@ class Half(nn.Module):
     [
         (Half(192, 2), "fp8-block", ["w[192:384, 0:128]", "cuts through its 128 x 128 blocks"]),
         (Half(384, 0), "fp8-block", ["w[0:384, 0:128] in fp8-block", "w_scale_inv"]),
-        (engine_for({"w": (384, 128)}), None, ["w_scale_inv", 'quantize="fp8-block"']),
+        (engine_for({"w": (384, 128)}), None, ["a plain cast", 'quantize="fp8-block"']),
         (
             Tensors({"w": torch.zeros(384, 128, dtype=FP8), "w_scale_inv": torch.zeros(6, 2)}),
             "fp8-block",

@@ -70,6 +70,15 @@ def test_a_mismatch_lists_every_tensor_and_says_whether_the_engine_serves(engine
     assert (sorted(error.tensors), error.engine_serves, engine.state) == (HEADS, False, "asleep")
 
 
+def test_a_refused_engine_leaves_the_link_with_those_that_it_had(engine):
+    model = random_model("dense", 2)
+    with changeover.connect(model, engine) as link:
+        link.sync()
+        failure(changeover.ChangeoverError, lambda: link.use([engine, object()]))
+        model.load_state_dict(random_model("dense", 3).state_dict())
+        assert link.sync().version == 2 and serves(engine, model)
+
+
 def test_frozen_is_offered_only_for_an_engine_that_heeds_it(engine):
     few = {name: one for name, one in random_model("dense").state_dict().items() if "layers.0" not in name}
     with changeover.connect(few, engine) as link:

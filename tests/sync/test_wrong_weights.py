@@ -183,3 +183,10 @@ def test_a_retry_names_the_rank_that_is_still_stuck(address):
                 assert len(caught.value.ranks) == 1 and healthy.exception(20)
         finally:
             stuck.set()
+
+
+def test_weights_under_other_names_are_pointed_out(address):
+    engine = Tensors(checkpoint({"experts.0.up": (4, 4), "experts.1.up": (4, 4)}, 0))
+    refused_here(
+        address, checkpoint({"experts.up": (2, 4, 4)}, 1), engine, "experts.up", "send the module itself"
+    )

@@ -6,7 +6,7 @@ import torch
 
 from changeover.formats.base import Format
 from changeover.layout.records import Spec, dtype_named
-from changeover.tracing.check import unnumbered
+from changeover.tracing.check import families_of
 from changeover.tracing.learn import culprits
 from changeover.tracing.sandbox import Engine
 from changeover.tracing.trace import Trace
@@ -37,12 +37,12 @@ def kept_narrow(engine: Engine, format_: Format, tensors: Mapping[str, Spec]) ->
     It raises nothing: the trace that follows says what is wrong.
     """
     left, narrow = dict(tensors), set()
-    wide: set[str] = set()
+    families, wide = families_of(tensors), set[object]()
     refused: set[str] = set()
     for _ in range(_MAX_PASSES):
         offered = {
             name: Spec(spec.shape, format_.dtype)
-            if format_.applies_to(spec) and unnumbered(name) not in wide
+            if format_.applies_to(spec) and families[name] not in wide
             else spec
             for name, spec in left.items()
         }
@@ -54,7 +54,7 @@ def kept_narrow(engine: Engine, format_: Format, tensors: Mapping[str, Spec]) ->
         narrow |= probe.narrow
         if not failed:
             break
-        wide ^= set(map(unnumbered, failed))
+        wide ^= {families.get(name, name) for name in failed}
         settled = probe.placed | (failed & refused)
         left = {name: spec for name, spec in left.items() if name not in settled}
         refused |= failed

@@ -72,12 +72,17 @@ def prove_written(
                 unwritten[name] = name + (part if absent < total else "")
     if unwritten:
         needed_formats = [scales[name] for name in unwritten if name in scales]
-        remedy = "list it in Receiver(frozen=...) if it never changes"
+        remedy = "list it in Receiver(frozen=...) if the trainer has no such weight and it never changes"
         raise MismatchError(
             f"nothing that the trainer sends is loaded into {some([*unwritten.values()])}; send what is "
             "missing, or "
             + (f'give Receiver(quantize="{needed_formats[0]}")' if needed_formats else remedy)
-            + (f" (sent, but not taken here: {some(spare, 3)})" if spare else ""),
+            + (
+                f" (sent, but not taken here: {some(spare, 3)}; if those are the same weights under a "
+                "state_dict()'s names, send the module itself)"
+                if spare
+                else ""
+            ),
             tensors=unwritten,
         )
 

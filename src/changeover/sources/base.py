@@ -32,8 +32,6 @@ class Source(ABC):
     precedence: ClassVar[int] = 0
     """The highest is asked first. Among equals, a subclass is asked before its parent."""
     takes_hf_config: ClassVar[bool] = False
-    from_files: ClassVar[bool] = False
-    """The weights are a checkpoint on disk, which nobody trains."""
 
     def __init__(self, model: Any, ignore: Sequence[str]) -> None:
         self.model, self.ignore = model, ignore

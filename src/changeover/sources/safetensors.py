@@ -24,7 +24,6 @@ _AGAIN = "save or download the checkpoint again"
 
 class SafetensorsSource(Source):
     accepts = "the path of a safetensors file or folder"
-    from_files = True
 
     @classmethod
     def open(cls, model: Any, hf_config: Any, ignore: Sequence[str]) -> Source | None:
