@@ -183,8 +183,10 @@ class Destination:
     def before_copies(self) -> None:
         run_fills(self._recipe.fills, self._storage)
 
-    def after_copies(self) -> None:
+    def count_write(self) -> None:
         self._watch.count_write()
+
+    def after_copies(self) -> None:
         if self._recipe.epilogue:
             with torch.inference_mode():
                 run_epilogue(self._recipe.epilogue, self._storage)

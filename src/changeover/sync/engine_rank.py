@@ -174,6 +174,11 @@ class EngineRank:
         self.broken = self._begun = False
         self._losses = losses_so_far()
 
+    def count_write(self) -> None:
+        """After the commit has been confirmed, so that the trainer doesn't wait for it."""
+        if self._destination is not None:
+            self._destination.count_write()
+
     def abandon(self, fault: Fault) -> None:
         """After a failure: free the trainer ranks that wait for us, and let go of their memory."""
         if not self._begun:

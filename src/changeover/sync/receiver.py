@@ -100,6 +100,7 @@ class Receiver(Endpoint):
             self._version = commit.version
             self._rank.commit()
             self._participant.tell(Committed())
+            self._rank.count_write()
             return self._report(commit.version, self._rank.planned, self._rank.written)
 
     def _serves(self, fault: Fault) -> bool:
