@@ -37,7 +37,10 @@ def raising(message):
     ("update", "ending"),
     [
         (syncing(SPARE), f"doesn't need in {KEYS}.ignore=..."),
-        (syncing(SHORT), f"list it in {KEYS}.frozen=... if the trainer has no such"),
+        (
+            syncing(SHORT),
+            f"list it in {KEYS}.frozen=... if the trainer has no such weight and it never changes",
+        ),
         (
             raising("late; look, or raise connect(timeout=...), which is 9 s"),
             f"{KEYS}.timeout=..., which is 9 s",

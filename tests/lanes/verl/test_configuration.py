@@ -185,3 +185,18 @@ def test_the_entry_point_imports_next_to_nothing():
     code = "import sys, changeover.frameworks.verl.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
     assert not {"verl", "ray", "torch", "msgspec", "changeover.sync"} & set(loaded)
+
+
+def test_a_failed_sync_leaves_separate_replicas_unpaused():
+    from unittest.mock import Mock
+
+    from changeover.frameworks.verl import driver, worker
+
+    def on_workers(function, *arguments):
+        if function is worker.update:
+            raise RuntimeError("the sync failed")
+
+    fleet = Mock(colocated=False, on_workers=on_workers, servers=lambda: [(0, "url", 0)], hosts=lambda: ["a"])
+    with pytest.raises(RuntimeError, match="the sync failed"):
+        driver.Manager(fleet, None, True, {}).update_weights(3)
+    assert [name for name, *_ in fleet.method_calls] == ["pause", "resume"]

@@ -1,7 +1,7 @@
 """In verl's driver: its requests to update and to sleep the replicas become calls on the workers' links."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from changeover.control.address import join
@@ -48,15 +48,15 @@ class Manager:
         self._leave()
         if not self._link():
             return {}
-        if not fleet.colocated:
-            fleet.pause()
-        self._record(fleet.on_workers(worker.update, self._name))
-        self._in_rollout = fleet.colocated
-        if global_steps is not None:
-            fleet.stamp(global_steps)
-        if not fleet.colocated:
-            fleet.resume()
-        else:
+        with ExitStack() as stack:
+            if not fleet.colocated:
+                fleet.pause()
+                stack.callback(fleet.resume)  # after a failure they serve the old version, or refuse requests
+            self._record(fleet.on_workers(worker.update, self._name))
+            self._in_rollout = fleet.colocated
+            if global_steps is not None:
+                fleet.stamp(global_steps)
+        if fleet.colocated:
             self._finishing = fleet.begin_on_workers(worker.finish)
         return {}
 
