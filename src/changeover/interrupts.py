@@ -49,7 +49,8 @@ def held(patience: float = math.inf) -> Iterator[None]:
         _holder.patience = before
         if callable(handler):
             try:
-                signal.signal(signal.SIGINT, handler)
+                if signal.getsignal(signal.SIGINT) is _holder:  # or the handler has installed another
+                    signal.signal(signal.SIGINT, handler)
             finally:
                 _holder.handler, pending, _holder.pending = None, _holder.pending, 0
             if pending:

@@ -10,6 +10,8 @@ import pytest
 from torch import nn
 
 import changeover
+from changeover.interrupts import held, safe_point
+from changeover.sync.rollout import Rollout
 from tests.support.processes import Side, run
 from tests.support.weights import assert_same, snapshot, step
 from tests.sync.test_link_errors import Toy, toy_weights
@@ -111,3 +113,34 @@ def test_a_rollout_gives_the_trainer_back():
         return point
 
     assert run(Side(train))[0][0] > 50
+
+
+def test_a_region_leaves_ctrl_c_to_the_users_code():
+    def train(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with changeover.Arena("cpu").region(), pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+    run(Side(train))
+
+
+def test_a_handler_that_exits_gets_the_rollout_left():
+    def train(rank):
+        signal.signal(signal.SIGINT, lambda *given: sys.exit(1))
+        left = []
+        with pytest.raises(SystemExit), Rollout(lambda: [signal.raise_signal(signal.SIGINT)], left.append):
+            pass
+        assert left
+
+    run(Side(train))
+
+
+def test_a_handler_may_install_another():
+    def train(rank):
+        signal.signal(signal.SIGINT, lambda *given: signal.signal(signal.SIGINT, signal.SIG_DFL))
+        with held(1):
+            signal.raise_signal(signal.SIGINT)
+            safe_point()
+        assert signal.getsignal(signal.SIGINT) is signal.SIG_DFL
+
+    run(Side(train))

@@ -72,9 +72,10 @@ def test_a_mismatch_lists_every_tensor_and_says_whether_the_engine_serves(engine
 
 def test_a_refused_engine_leaves_the_link_with_those_that_it_had(engine):
     model = random_model("dense", 2)
-    with changeover.connect(model, engine) as link:
+    with changeover.connect(model, engines := [engine]) as link:
         link.sync()
-        failure(changeover.ChangeoverError, lambda: link.use([engine, object()]))
+        engines.append(object())
+        failure(changeover.ChangeoverError, lambda: link.use(engines))
         model.load_state_dict(random_model("dense", 3).state_dict())
         assert link.sync().version == 2 and serves(engine, model)
 

@@ -190,3 +190,40 @@ def test_weights_under_other_names_are_pointed_out(address):
     refused_here(
         address, checkpoint({"experts.up": (2, 4, 4)}, 1), engine, "experts.up", "send the module itself"
     )
+
+
+def test_tensors_with_no_version_counter_are_synced(address):
+    with torch.inference_mode():
+        model, engine = nn.Linear(4, 4), nn.Linear(4, 4)
+    model.bfloat16(), engine.bfloat16()  # they no longer say that they are inference tensors
+    with Sender(model, address) as sender, Receiver(engine, address) as receiver:
+        step(sender, receiver), step(sender, receiver)
+    assert engine.weight.data.equal(model.weight.data)
+
+
+class Caching(Tensors):
+    def __init__(self):
+        super().__init__(checkpoint({"a": (4, 4)}, 0))
+        self.transposed, self.cache = None, {}
+
+    def load_weights(self, weights):
+        for _, tensor in weights:
+            self.a.data.copy_(tensor)
+        self.transposed = None
+
+
+def test_a_loader_may_drop_a_view_of_a_weight(address):
+    weights, module = checkpoint({"a": (4, 4)}, 1), Caching()
+    with Sender(weights, address) as sender, Receiver(module, address) as receiver:
+        for _ in range(2):
+            module.transposed, before = module.a.data.T, module.a._version
+            step(sender, receiver)
+            assert module.transposed is None and module.a._version > before
+
+
+def test_a_cache_that_notes_the_version_needs_no_new_plan(address):
+    weights, module, cached = checkpoint({"a": (4, 4)}, 1), Caching(), torch.ones(2)
+    with Sender(weights, address) as sender, Receiver(module, address) as receiver:
+        for tensor, planned in [(cached, True), (cached, False), (cached, False), (torch.ones(2), True)]:
+            module.cache["key"] = tensor, module.a._version
+            assert step(sender, receiver)[0].planned == planned

@@ -5,7 +5,8 @@ Checked against torch 2.11 and 2.13. It doesn't import Dynamo.
 """
 
 from collections.abc import Collection, Sequence
-from itertools import filterfalse
+from contextlib import suppress
+from itertools import chain, filterfalse
 from operator import attrgetter, eq, getitem, is_
 from typing import Any
 
@@ -15,11 +16,26 @@ import torch
 from changeover.errors import ChangeoverError, some
 from changeover.layout.attributes import Slot
 from changeover.layout.boxes import extent
-from changeover.layout.inventory import Entry, Inventory, is_dtensor
+from changeover.layout.inventory import Entry, Inventory, is_dtensor, local_of
 from changeover.layout.records import itemsize
 
 _spec_of, _local_of = attrgetter("_spec"), attrgetter("_local_tensor")
 _version_of = attrgetter("_version")
+
+
+def _version_if_any(tensor: torch.Tensor) -> int:
+    """A parameter that was made in inference mode, and cast or moved outside it, has no counter."""
+    try:
+        return int(tensor._version)
+    except RuntimeError:
+        return 0
+
+
+def _stands_for(new: object, old: object) -> bool:
+    """A cache may put the same tensors into a new tuple, beside the weights' new `_version`."""
+    if type(new) is tuple and type(old) is tuple and len(new) == len(old):
+        return all(a is b or type(a) is type(b) is int for a, b in zip(new, old, strict=True))
+    return new is old
 
 
 def _has_memory(entry: Entry, inventory: Inventory) -> bool:
@@ -87,7 +103,10 @@ class _Structure:
     def holds(self) -> bool:
         return (
             not any(map(getitem, *self._vacant))
-            and all(map(is_, map(getitem, *self._slots), self._fixtures))
+            and (
+                all(map(is_, map(getitem, *self._slots), self._fixtures))
+                or all(map(_stands_for, map(getitem, *self._slots), self._fixtures))
+            )
             and list(map(len, self._containers)) == self._lengths
         )
 
@@ -143,11 +162,27 @@ class Watch:
     def writes(self) -> int:
         """It rises when torch writes to any of the tensors in place, except through `.data`."""
         with torch._C.DisableTorchFunction():
-            return sum(map(_version_of, filterfalse(torch.Tensor.is_inference, self._counted())))
+            tensors = list(filterfalse(torch.Tensor.is_inference, self._counted()))
+            try:
+                return sum(map(_version_of, tensors))
+            except RuntimeError:
+                return sum(map(_version_if_any, tensors))
 
     def count_write(self) -> None:
         """Do what an in-place write does, since engines key caches of their weights on `_version`."""
-        torch.autograd.graph.increment_version(self._counted())
+        with torch.inference_mode():  # which excuses a tensor that has no counter
+            try:
+                torch.autograd.graph.increment_version(self._counted())
+            except (LookupError, AttributeError, RuntimeError):  # the loader has dropped a view that it kept
+                torch.autograd.graph.increment_version(self._remaining())
+
+    def _remaining(self) -> list[torch.Tensor]:
+        found = []
+        for container, key in chain(zip(*self._plain, strict=True), zip(*self._sharded, strict=True)):
+            with suppress(LookupError):
+                if isinstance(tensor := container[key], torch.Tensor):
+                    found += [tensor, local_of(tensor)]
+        return found
 
     def _counted(self) -> list[Any]:
         sharded = list(map(getitem, *self._sharded))

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -61,10 +61,20 @@ class Arena:
             raise ChangeoverError(
                 f"keep is {keep!r}; a region's tensors have no names, so give True or False"
             )
-        with held(), self._turn():
-            target = self._tags[tag] = self._awake(tag)
-            with capture(target, self.device, keep):
-                yield
+        # Ctrl-C is held back at both ends, and not in the block, which may load a model for minutes.
+        stack = ExitStack()
+        try:
+            with held():
+                stack.enter_context(self._turn())
+                target = self._tags[tag] = self._awake(tag)
+                stack.enter_context(capture(target, self.device, keep))
+            yield
+        except BaseException as error:
+            with held():
+                stack.__exit__(type(error), error, error.__traceback__)
+            raise
+        with held():
+            stack.close()
 
     def sleep(self, *tags: str) -> None:
         """Give up these tags' memory, or all tags'. It first waits for all of the GPU's streams."""

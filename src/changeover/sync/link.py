@@ -28,6 +28,11 @@ from changeover.sync.wording import TIMEOUT, reword
 _SETTINGS = ("ignore", "route", "frozen", "in_flight", "hf_config", "staging_bytes")
 
 
+def _as_now(engine: object) -> object:
+    """The caller may add to its list of replicas, and give that list again."""
+    return list(engine) if isinstance(engine, list) else engine
+
+
 class Link:
     """Made by `connect`. Every trainer rank makes the same calls on it, in the same order.
 
@@ -50,7 +55,7 @@ class Link:
     ) -> None:
         self._adapt, self._hands_over = adapt, optimizer is not None or offload is not None
         self._steps: HandOver | None = None
-        self._given = engine
+        self._given = _as_now(engine)
         self._settings = {name: f"connect({name}={{}})" for name in _SETTINGS} | {"timeout": TIMEOUT}
         self._reword = partial(reword, settings=self._settings, phrases={"send()": "link.sync()"})
         self._busy = threading.Lock()
@@ -97,7 +102,7 @@ class Link:
                 except ChangeoverError as again:
                     error.add_note(f"The link has no engine now, so call use() again: {again}")
                 raise
-            self._given = engine
+            self._given = _as_now(engine)
 
     def sync(self) -> Report:
         """Copy the trainer's weights into every engine. Returns when all have committed the new version."""

@@ -26,7 +26,7 @@ class Rollout:
         try:
             with held():
                 report = self._enter()
-        except KeyboardInterrupt as error:
+        except BaseException as error:  # the program's handler of Ctrl-C may raise anything
             if report is not None:  # no block will follow, and so no __exit__
                 self.__exit__(type(error), error, None)
             raise
