@@ -4,7 +4,7 @@ If a replica fails, the others go on to commit, and the trainer then raises. Thi
 nor tensors: it has a `Waits` for the former, and `own` answers for the latter as any other rank does.
 """
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -139,7 +139,7 @@ class Coordinator:
 
 
 def _total(written: list[m.Written]) -> m.Written:
-    routes: Counter[str] = Counter()
+    routes: dict[str, int] = defaultdict(int)
     for one in written:
         for route, nbytes in one.routes.items():
             routes[route] += nbytes

@@ -99,6 +99,8 @@ class Connection(Peer):
 
 
 class Relayed(Peer):
+    __slots__ = ("channel", "relay")
+
     def __init__(self, relay: Connection, channel: int) -> None:
         super().__init__(relay.network, "a new rank", accepted=True)
         self.relay, self.channel, self.ip = relay, channel, relay.ip

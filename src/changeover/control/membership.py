@@ -99,7 +99,7 @@ class Membership:
         replicas."""
         waits, network = self._waits, self._network
         network.pump(0)
-        newcomers = [peer for peer in network.peers if peer.remote and peer.accepted and peer.hello is None]
+        newcomers = [peer for peer in network.peers if peer.hello is None and peer.remote and peer.accepted]
         deadline, sweeps, arrived = waits.now() + waits.timeout, waits.sweeps, set[Peer]()
         expected = [
             *self._trainers.values(),

@@ -78,7 +78,8 @@ class Peer:
     def hear_timeout(self, timeout: float) -> None:
         if timeout != self.timeout:
             self.timeout, network = timeout, self.network
-            network.next_heartbeat = min(network.next_heartbeat, self.heard + _interval(timeout))
+            network.interval = min(network.interval, _interval(timeout))
+            network.next_heartbeat = min(network.next_heartbeat, self.heard + network.interval)
 
 
 def _interval(timeout: float) -> float:
@@ -96,7 +97,7 @@ class Network(ABC):
         self.alarms = 0
         """How many have failed, been stranded or ended, so that a wait can tell when to look for those."""
         self.next_heartbeat, self._last_heartbeat = 0.0, 0.0
-        self._interval = _interval(timeout)
+        self.interval = _interval(timeout)
 
     @abstractmethod
     def now(self) -> float: ...
@@ -147,12 +148,12 @@ class Network(ABC):
 
     def wake(self) -> None:
         """Begin a call. What it says first stands for a heartbeat."""
-        self._interval = _interval(min([self.timeout, *[peer.timeout for peer in self.peers]]))
         self._last_heartbeat = self.now()
-        self.next_heartbeat = self._last_heartbeat + self._interval
+        self.next_heartbeat = self._last_heartbeat + self.interval
 
     def heartbeat(self, worked: float) -> None:
         """Due ten times in the shortest timeout of any peer. `worked` is when this rank last did."""
         busy = worked >= self._last_heartbeat
+        self.interval = _interval(min([self.timeout, *[peer.timeout for peer in self.peers]]))
         self.wake()
         self.broadcast(list(self.peers), Heartbeat(busy, self.timeout))
