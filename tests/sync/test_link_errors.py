@@ -77,7 +77,8 @@ def test_a_refused_engine_leaves_the_link_with_those_that_it_had(engine):
         engines.append(object())
         failure(changeover.ChangeoverError, lambda: link.use(engines))
         model.load_state_dict(random_model("dense", 3).state_dict())
-        assert link.sync().version == 2 and serves(engine, model)
+        with link.rollout() as report:  # another test may have left its cache asleep
+            assert report.version == 2 and serves(engine, model)
 
 
 def test_frozen_is_offered_only_for_an_engine_that_heeds_it(engine):
