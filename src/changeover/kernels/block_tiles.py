@@ -126,7 +126,7 @@ def run_blocks(
     ALIGNED: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
-    """MODE is as in `host_blocks.Mode`. SCALES is "none", "given" or "found"; FP8 targets are uint8.
+    """MODE is as in `torch_blocks.Mode`. SCALES is "none", "given" or "found"; FP8 targets are uint8.
 
     ALIGNED: rows are dense, and every block's part of one is a multiple of 16 elements at an address that is
     a multiple of 16.
