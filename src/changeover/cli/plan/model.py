@@ -120,10 +120,14 @@ def _attention(model: Any, layer: int) -> Attention:
         "chunked_attention": field("attention_chunk_size"),
     }
     window = windows.get(kind or "sliding_attention") or None
+    full = not each and kind == "full_attention"  # older transformers gives these layers fields of their own
+    fewer = full and field("attention_k_eq_v") and field("num_global_key_value_heads")
     borrows = layer >= model.num_hidden_layers - (field("num_kv_shared_layers") or 0)
     return Attention(
-        kv_heads=field("num_key_value_heads") or heads or 1,
-        head_size=field("head_dim") or config.hidden_size // (heads or 1),
+        kv_heads=fewer or field("num_key_value_heads") or heads or 1,
+        head_size=(full and field("global_head_dim"))
+        or field("head_dim")
+        or config.hidden_size // (heads or 1),
         latent=rank + (field("qk_rope_head_dim") or 0) if (rank := field("kv_lora_rank")) else 0,
         window=0 if not heads or kind in _UNCACHED or borrows else window,
     )
