@@ -11,23 +11,17 @@ import torch
 from msgspec.structs import replace
 
 from changeover.formats.base import format_named
-from changeover.kernels.block_table import BlockProgram
-from changeover.kernels.digest import HostDigester
-from changeover.kernels.program import check_bounds, checksummer
-from changeover.kernels.table import TableProgram
-from changeover.kernels.torch_blocks import TorchBlocks
+from changeover.kernels.program import check_bounds, checksummer, copier, measurer, summing_copier
 from changeover.layout.boxes import whole
 from changeover.layout.records import Delta, Piece, View, region_of
-from changeover.plan.copies import Copy
 from changeover.plan.quantising import transformed
+from tests.support.checksums import TRITON, reference
 from tests.support.formats import FP8, dyadic, quantise
 from tests.support.processes import fails
 from tests.support.weights import bits
 
 FP8_BLOCK = format_named("fp8-block")
-ON_GPU = torch.cuda.is_available()
-GPU_MARKS = [pytest.mark.gpu] if ON_GPU else []
-KINDS = [pytest.param("triton", marks=GPU_MARKS), "host"]
+EVERYWHERE = pytest.mark.parametrize("place", [TRITON, "host"], indirect=True)
 # The shape of a tensor, and a box of it.
 PARTS = {
     "aligned": ((200, 288), ((70, 100, 1), (112, 160, 1))),
@@ -37,23 +31,24 @@ PARTS = {
 }
 
 
-def device_of(kind):
-    return torch.device("cuda:0" if ON_GPU and kind == "triton" else "cpu")
-
-
 def addresses(tensors):
     return np.array([tensor.untyped_storage().data_ptr() for tensor in tensors], dtype=np.int64)
 
 
-def run(kind, mode, copies, sources, targets):
-    program = (BlockProgram if kind == "triton" else TorchBlocks)(device_of(kind), [copies], mode)
+def run(place, mode, copies, sources, targets):
+    program = {
+        "store": lambda: copier(place, [copies]),
+        "measure": lambda: measurer(place, copies),
+        "sum": lambda: checksummer(place, copies, read_back=False),
+        "both": lambda: summing_copier(place, copies),
+    }[mode]()
     program.bind(addresses(sources), addresses(targets))
     program.run(0)
     return program.checksums().tolist()
 
 
-def read_back(kind, copies, targets):
-    summer = checksummer(device_of(kind), copies, read_back=True)
+def read_back(place, copies, targets):
+    summer = checksummer(place, copies, read_back=True)
     summer.bind(addresses(targets), addresses(targets))
     summer.run(0)
     return summer.checksums().tolist()
@@ -79,11 +74,11 @@ def adapted(shape, dtype, device, rank, draw=dyadic):
     return piece(base, 0, delta), [base, b, a], merged
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@EVERYWHERE
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 0), (torch.float32, 0), (torch.bfloat16, 20)])
 @pytest.mark.parametrize("part", PARTS)
-def test_a_part_is_quantised_by_the_scales_of_the_whole(kind, dtype, rank, part):
-    (shape, box), device = PARTS[part], device_of(kind)
+def test_a_part_is_quantised_by_the_scales_of_the_whole(place, dtype, rank, part):
+    (shape, box), device = PARTS[part], place
     source, sources, merged = adapted(shape, dtype, device, rank)
     values, scales = quantise(merged)
     table, target = torch.zeros_like(scales, device=device), torch.zeros(shape, dtype=FP8, device=device)
@@ -93,17 +88,21 @@ def test_a_part_is_quantised_by_the_scales_of_the_whole(kind, dtype, rank, part)
     halves = [
         copy for half in (even, odd) for copy in transformed(source, half, view, FP8_BLOCK, piece(table, 3))
     ]
-    run(kind, "measure", halves, sources, [])
+    run(place, "measure", halves, sources, [])
     assert table.copy_(FP8_BLOCK.scales(table)).cpu().equal(scales)
 
     copies = list(transformed(source, box, view, FP8_BLOCK, piece(table, 3)))
     ends = [(copy, copy.rows * copy.columns) for copy in copies]
     parts = [p for c, n in ends for a, b in ((0, n // 3), (n // 3, n)) for p in c.between(a, b)]
-    run(kind, "store", parts, sources, [target])
+    run(place, "store", parts, sources, [target])
     expected = torch.zeros(shape, dtype=FP8)
     cut(expected, box).copy_(cut(values, box))
     assert bits(target).equal(bits(expected))
-    assert run(kind, "sum", copies, sources, []) == read_back(kind, copies, [target])
+    sums = run(place, "sum", copies, sources, [])
+    assert sums == read_back(place, copies, [target])
+    assert sums == [reference(matrix) for matrix in cut(values, box).view(-1, box[-2][1], box[-1][1])]
+    target.view(torch.uint8).zero_()
+    assert run(place, "both", copies, sources, [target]) == sums and bits(target).equal(bits(expected))
 
 
 def awkward(dtype):
@@ -119,11 +118,11 @@ def awkward(dtype):
     return torch.cat([block.view(128, 128) for block in blocks], dim=1).to(dtype)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@EVERYWHERE
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("form", ["awkward", "ragged", "transposed"])
-def test_whole_blocks_find_their_scales(kind, dtype, form):
-    device = device_of(kind)
+def test_whole_blocks_find_their_scales(place, dtype, form):
+    device = place
     weight = {
         "awkward": awkward(dtype),
         "ragged": torch.randn(129, 131),
@@ -134,78 +133,62 @@ def test_whole_blocks_find_their_scales(kind, dtype, form):
     targets = [torch.zeros_like(values, device=device), torch.zeros_like(scales, device=device)]
     source, view = piece(weight, 0), region_of(targets[0], 0).view
     copies = list(transformed(source, source.box, view, FP8_BLOCK, piece(targets[1], 1), finds_scales=True))
-    run(kind, "store", copies, [weight], targets)
+    run(place, "store", copies, [weight], targets)
     assert targets[1].cpu().equal(scales) and bits(targets[0]).equal(bits(values))
     assert scales.gt(0).all() and values.float().isfinite().all()
-    sums = run(kind, "sum", copies, [weight], [])
-    assert sums == read_back(kind, copies, targets)
+    sums = run(place, "sum", copies, [weight], [])
+    assert sums == read_back(place, copies, targets)
     targets[1][-1, -1] *= 2
-    assert sums != read_back(kind, copies, targets)
+    assert sums != read_back(place, copies, targets)
+    targets[0].view(torch.uint8).zero_()
+    assert run(place, "both", copies, [weight], targets) == sums == read_back(place, copies, targets)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@EVERYWHERE
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_a_weight_that_is_not_finite_shows_in_its_block_alone(kind, value):
-    weight = torch.randn(16, 256, device=device_of(kind))
+def test_a_weight_that_is_not_finite_shows_in_its_block_alone(place, value):
+    weight = torch.randn(16, 256, device=place)
     weight[3, 5] = value
     targets = [torch.zeros_like(weight, dtype=FP8), weight.new_zeros(1, 2)]
     source, view = piece(weight, 0), region_of(targets[0], 0).view
     copies = list(transformed(source, source.box, view, FP8_BLOCK, piece(targets[1], 1), finds_scales=True))
-    run(kind, "store", copies, [weight], targets)
+    run(place, "store", copies, [weight], targets)
     for found, expected in zip(targets, quantise(weight), strict=True):
         torch.testing.assert_close(found.float().cpu(), expected.float(), rtol=0, atol=0, equal_nan=True)
-    assert run(kind, "sum", copies, [weight], []) == read_back(kind, copies, targets)
+    assert run(place, "sum", copies, [weight], []) == read_back(place, copies, targets)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@EVERYWHERE
 @pytest.mark.parametrize("types", [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.float16)])
 @pytest.mark.parametrize("part", PARTS)
-def test_an_adapter_is_merged(kind, types, part):
-    (shape, box), device = PARTS[part], device_of(kind)
+def test_an_adapter_is_merged(place, types, part):
+    (shape, box), device = PARTS[part], place
     source, sources, merged = adapted(shape, types[0], device, rank=5)
     target, expected = torch.zeros(shape, dtype=types[1], device=device), torch.zeros(shape, dtype=types[1])
     copies = list(transformed(source, box, region_of(cut(target, box), 0).view))
-    run(kind, "store", copies, sources, [target])
+    run(place, "store", copies, sources, [target])
     cut(expected, box).copy_(cut(merged, box))
     assert target.cpu().equal(expected)
-    assert run(kind, "sum", copies, sources, []) == read_back(kind, copies, [target])
+    assert run(place, "both", copies, sources, [target.zero_()]) == read_back(place, copies, [target])
+    assert target.cpu().equal(expected)
+    assert run(place, "sum", copies, sources, []) == read_back(place, copies, [target])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_merge_is_as_precise_as_float32_and_the_same_however_it_is_cut(kind, monkeypatch):
+@EVERYWHERE
+def test_a_merge_is_as_precise_as_float32_and_the_same_however_it_is_cut(place, monkeypatch):
     # The interpreter multiplies with NumPy's BLAS, whose rounding on some CPUs depends on an element's place.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b.astype(float)).astype(dtype))
-    device, shape = device_of(kind), (140, 528)
+    device, shape = place, (140, 528)
     source, sources, _ = adapted(shape, torch.float32, device, 40, lambda s, g: torch.randn(s, generator=g))
     targets = [torch.zeros(shape, device=device) for _ in range(2)]
     (first,), (second,) = (transformed(source, source.box, piece(targets[n], n).view) for n in range(2))
     edges = [0, 1, 531, 128 * 528 - 7, 140 * 528]
     parts = [part for ends in pairwise(edges) for part in second.between(*ends)]
-    run(kind, "store", [first, *parts], sources, targets)
+    run(place, "store", [first, *parts], sources, targets)
     assert targets[0].equal(targets[1])
     base, b, a = (tensor.double() for tensor in sources)
     assert (targets[0] - (base + 0.75 * b @ a)).abs().max() < 2e-5
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_digest_sees_the_changes_that_cancel_in_a_checksum(kind):
-    bias, device = torch.full((64,), 1.5, device=device_of(kind)), device_of(kind)
-    view = View(0, "float32", 0, (0, 1))
-    copies = [Copy(("bias",), 1, 64, view, view)]
-    digester = (
-        TableProgram(device, [copies], False, False, True) if kind == "triton" else HostDigester(copies)
-    )
-
-    def digest():
-        digester.bind(addresses([bias]), addresses([bias]))
-        digester.run(0)
-        return digester.checksums().tolist()
-
-    before, checksum = digest(), read_back(kind, copies, [bias])
-    assert digest() == before
-    bias[:4] += torch.tensor([1, -1, -1, 1], device=device) / 1024
-    assert read_back(kind, copies, [bias]) == checksum and digest() != before
 
 
 def test_a_transform_that_leaves_its_buffers_is_refused():

@@ -108,9 +108,9 @@ def test_a_flipped_bit_names_its_tensor_and_leaves_the_replica_broken(address, d
     model, weights = Tensors(checkpoint(SPEC, 0, device)), checkpoint(SPEC, 1, device)
     verify = ReceiveExecutor._verify
 
-    def damaged(self, sums):
+    def damaged(self):
         model.b.data.view(torch.int32)[3] ^= 1
-        verify(self, sums)
+        verify(self)
 
     with (
         changeover.Sender(weights, address, route=route) as sender,

@@ -1,9 +1,11 @@
 """Ways in which a wrong weight could pass for a verified one."""
 
+import contextlib
 import copy
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from torch import nn
 
 import changeover
 from changeover import MismatchError, Receiver, Sender, TimedOutError, VerificationError
+from changeover.memory import host
+from changeover.transports import imports
 from changeover.transports.send_executor import SendExecutor
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import Tensors, assert_same, checkpoint, loaded, refused_here, step
@@ -120,6 +124,79 @@ def test_a_write_during_a_sync_fails_it_even_if_the_checksums_agree(address, rou
             )
             step(sender, receiver)
         assert receiver.version == 1 and step(sender, receiver)[1].version == 2
+
+
+def test_nan_and_overflow_are_named_once_in_the_log_and_in_every_report(address, device, route, caplog):
+    spec = {"a": (64, 64), "b": (5,), "c": (7, 3)}
+    weights, module = checkpoint(spec, 1, device), Tensors(checkpoint(spec, 0, device)).half()
+    with Sender(weights, address, route=route) as sender, Receiver(module, address) as receiver:
+        assert [report.nonfinite for report in step(sender, receiver)] == [(), ()]
+        weights["a"][40, 9], weights["c"][6, 2] = torch.nan, -1e5
+        for _ in range(2):
+            assert [report.nonfinite for report in step(sender, receiver)] == [("a", "c")] * 2
+    said = [record.getMessage() for record in caplog.records if "NaN" in record.getMessage()]
+    assert len(said) == 2 and all("version 2" in text and "a, c" in text for text in said)
+
+
+def test_only_the_part_of_a_fused_tensor_that_is_not_finite_is_named(address, device):
+    class Fused(Tensors):
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                self.w.data["qkv".index(name)].copy_(tensor)
+
+    fused = torch.ones(3, 4, 4, device=device)
+    fused[1, 0, 0] = torch.inf
+    with (
+        Sender(dict(zip("qkv", fused, strict=True)), address) as sender,
+        Receiver(Fused({"w": torch.zeros_like(fused)}), address) as receiver,
+    ):
+        assert step(sender, receiver)[0].nonfinite == ("k",)
+
+
+def test_weights_that_are_not_finite_can_be_refused(address, device):
+    weights, module = checkpoint(SPEC, 1, device), Tensors(checkpoint(SPEC, 0, device))
+    with fails("verify=True"):
+        Sender(weights, address, verify=False, nonfinite="refuse")
+    with Sender(weights, address, nonfinite="refuse") as sender, Receiver(module, address) as receiver:
+        step(sender, receiver)
+        weights["b"][1] = torch.nan
+        with pytest.raises(VerificationError, match="b has NaN") as caught:
+            step(sender, receiver)
+        assert (caught.value.tensors, receiver.version, receiver.broken) == (("b",), 1, True)
+        weights["b"][1] = 0
+        assert step(sender, receiver)[1].version == 2 and not receiver.broken
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tied_tensor_that_was_stored_twice_is_one_for_as_long_as_both_are_equal(address, device, tied):
+    spec = {"embedding": (1500, 4), "head": (1500, 4)}
+    weights, module = checkpoint(spec, 1, device), Tensors(checkpoint(spec, 0, device))
+    weights["head"].copy_(weights["embedding"])
+    if tied:
+        module.head = module.embedding
+    with Sender(weights, address) as sender, Receiver(module, address) as receiver:
+        step(sender, receiver)
+        assert not step(sender, receiver)[0].planned and module.head.equal(weights["head"])
+        weights["head"].data[-1, -1] += 1
+        with fails("are different tensors") if tied else contextlib.nullcontext():
+            step(sender, receiver)
+        assert module.head.equal(weights["embedding" if tied else "head"]) and not receiver.broken
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (1, 3_000_000), (3000, 1000), (300_000, 2)])
+def test_a_mapping_that_shows_the_last_steps_weights_fails_a_direct_sync(address, monkeypatch, shape):
+    """The copy and the read-back agree with each other, so only the trainer's own samples can tell."""
+    wide = torch.randn(shape[0], shape[1] + 3)
+    weights, module = {"w": wide[:, :-3]}, Tensors({"w": torch.zeros(shape)})
+    real = host.map_descriptor
+    with Sender(weights, address, route="direct") as sender, Receiver(module, address) as receiver:
+        monkeypatch.setattr(imports, "host", SimpleNamespace(map_descriptor=lambda *a: real(*a).clone()))
+        step(sender, receiver)
+        changed = torch.rand(wide.shape, generator=torch.Generator().manual_seed(0)) < 0.002
+        changed[0, 0] = wide.numel() < 100
+        wide.data[changed] += 1
+        with pytest.raises(VerificationError, match="checksum of w"):
+            step(sender, receiver)
 
 
 def test_a_sync_counts_as_a_write_to_the_engines_tensors(address, device):

@@ -22,7 +22,8 @@ _TRIES = 2
 
 
 class Coordinator:
-    def __init__(self, waits: Waits, membership: Membership, verify: bool) -> None:
+    def __init__(self, waits: Waits, membership: Membership, verify: bool, finite_only: bool = False) -> None:
+        self._finite_only = finite_only
         self._waits, self.membership, self._verify = waits, membership, verify
         self._version = 0
         self._plan: Plan | None = None
@@ -94,7 +95,7 @@ class Coordinator:
     def _prepare(self, session: Session) -> Plan:
         """All that comes before the first write."""
         if (plan := self._plan) is None:
-            plan = self._plan = Planning(session, self._verify, self._scopes).run()
+            plan = self._plan = Planning(session, self._verify, self._scopes, self._finite_only).run()
         else:
             session.follow(plan.readers, plan.gateways)
         if (plan.merges or plan.exchange) and session.setback is None:
@@ -143,6 +144,7 @@ def _total(written: list[m.Written]) -> m.Written:
     for one in written:
         for route, nbytes in one.routes.items():
             routes[route] += nbytes
+    named = tuple(dict.fromkeys([name for one in written for name in one.nonfinite]))[: m.MAX_NAMED]
     return m.Written(
-        dict(routes), sum([w.fallback for w in written]), sum([w.skipped_bytes for w in written])
+        dict(routes), sum([w.fallback for w in written]), sum([w.skipped_bytes for w in written]), named
     )

@@ -41,8 +41,10 @@ from changeover.plan.routes import Lane
 from changeover.plan.scales import Blocks
 from changeover.plan.stream import Medium, Stream
 
-PROTOCOL = 4
+PROTOCOL = 5
 MAX_RANKS = 1 << 16
+MAX_NAMED = 1000
+"""Tensors that a report names."""
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Size = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -264,6 +266,7 @@ class Schedule(Message, frozen=True):
     """The nodes in each process group that it is in."""
     gateways: dict[int, tuple[str, Contact]]
     """Of the streams that it reads: the name of each, and where it listens."""
+    finite_only: bool = False
 
 
 class Done(Message, frozen=True):
@@ -300,6 +303,7 @@ class Written(Message, frozen=True):
     routes: dict[str, int]
     fallback: int
     skipped_bytes: int
+    nonfinite: tuple[str, ...] = ()
 
 
 class Commit(Message, frozen=True):

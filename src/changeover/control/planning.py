@@ -40,8 +40,10 @@ class Plan:
 
 
 class Planning:
-    def __init__(self, session: Session, verify: bool, scopes: Mapping[Peer, Scope]) -> None:
-        self._session, self._verify, self._scopes = session, verify, scopes
+    def __init__(
+        self, session: Session, verify: bool, scopes: Mapping[Peer, Scope], finite_only: bool
+    ) -> None:
+        self._session, self._verify, self._scopes, self._finite_only = session, verify, scopes, finite_only
         self._plan = Plan(session.trainers, session.engines())
         self._numbers = {peer: number for number, peer in enumerate(self._plan.readers)}
 
@@ -143,6 +145,7 @@ class Planning:
             progress()
             return m.Schedule(
                 verify=self._verify,
+                finite_only=self._finite_only,
                 node=node,
                 streams=table.demanded[node] if node < len(shards) else [],
                 incoming=table.incoming.get(node, []),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from changeover.engines.base.messages import InFlight
 from changeover.engines.dispatch import adapt
@@ -28,14 +28,15 @@ def connect(
     token: str | None = None,
     staging_bytes: int | None = None,
     group: Any = None,
+    nonfinite: Literal["warn", "refuse"] = "warn",
 ) -> Link:
     """Link a trainer's `model` to its engines. Nothing moves until the first sync or rollout.
 
     With a process group initialised this is collective: each rank passes an engine that it holds, or None.
-    Each engine is a replica of its own. `model`, `timeout`, `verify`, `ignore`, `route`, `hf_config` and
-    `staging_bytes` are those of `Sender`. For SGLang and vLLM, `frozen` is that of `Receiver`, `in_flight`
-    says what a sync does to running requests, and `keep_cache` lets prefixes that an older version computed
-    be reused.
+    Each engine is a replica of its own. `model`, `timeout`, `verify`, `nonfinite`, `ignore`, `route`,
+    `hf_config` and `staging_bytes` are those of `Sender`. For SGLang and vLLM, `frozen` is that of
+    `Receiver`, `in_flight` says what a sync does to running requests, and `keep_cache` lets prefixes that an
+    older version computed be reused.
 
     `group` is the process group of the trainer's ranks, by default the whole job's. Other ranks make no call.
     `timeout` also limits each wait for an engine, whatever the engine was built with.
@@ -58,6 +59,7 @@ def connect(
         token=token,
         group=group,
         verify=verify,
+        nonfinite=nonfinite,
         ignore=ignore,
         route=route,
         hf_config=hf_config,

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import triton.language as tl
+from msgspec.structs import replace
 
 from changeover.kernels.block_tiles import FIELDS, run_blocks
 from changeover.kernels.launcher import Launcher
-from changeover.kernels.torch_blocks import Mode
+from changeover.kernels.table import TableProgram
 from changeover.layout.records import View, itemsize
 from changeover.plan.copies import Copy
 
@@ -24,9 +25,10 @@ class _Kind(NamedTuple):
     scales: str
     merges: bool
     aligned: bool
+    sums: bool
 
 
-def _classify(copy: Copy, number: int, bases: tuple[int, int], store: bool) -> tuple[_Kind, list[int]]:
+def _classify(copy: Copy, bases: tuple[int, int], store: bool) -> tuple[_Kind, list[int]]:
     transform = copy.transform
     assert transform is not None
     source, delta, scales = copy.source, transform.delta, transform.scales
@@ -43,7 +45,9 @@ def _classify(copy: Copy, number: int, bases: tuple[int, int], store: bool) -> t
         "found" if transform.finds_scales else "given" if scales else "none",
         delta is not None,
         dense and not any(edge % 16 for edge in edges),
+        copy.checksum is not None,
     )
+    number, word = copy.checksum or (0, 0)
     down, across = transform.grid(copy.rows, copy.columns)
     return kind, [
         *offsets,
@@ -51,33 +55,74 @@ def _classify(copy: Copy, number: int, bases: tuple[int, int], store: bool) -> t
         *(pitches[0], source.strides[1], pitches[1], target.strides[1], *views[2].strides[:2]),
         *(left.strides[0], left.strides[2], right.strides[1], right.strides[2]),
         *((delta.rank, int(np.float32(delta.scale).view(np.int32))) if delta else (0, 0)),
+        word,
         *(view.buffer for view in views),
     ]
 
 
 class BlockProgram(Launcher[_Kind]):
-    def __init__(self, device: torch.device, batches: Sequence[Sequence[Copy]], mode: Mode) -> None:
-        super().__init__(device, run_blocks, FIELDS, len(batches), len(batches[0]) if mode == "sum" else None)
-        self._batches, self._mode = batches, mode
+    def __init__(
+        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
+    ) -> None:
+        super().__init__(device, run_blocks, FIELDS, len(batches), sums)
+        self._batches, self._store = batches, store
         self._native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
     def _rows(self, sources: list[int], targets: list[int]) -> Iterator[tuple[int, _Kind, list[int]]]:
-        store = self._mode == "store"
+        store = self._store
         for index, batch in enumerate(self._batches):
-            for number, copy in enumerate(batch):
+            for copy in batch:
                 bases = sources[copy.source.buffer], targets[copy.target.buffer] if store else 0
-                yield index, *_classify(copy, number, bases, store)
+                yield index, *_classify(copy, bases, store)
 
     def _addresses(self, kind: _Kind, sources: np.ndarray, targets: np.ndarray) -> list[np.ndarray | None]:
-        written = targets if self._mode == "store" else None
+        written = targets if self._store else None
         scales = {"none": None, "given": sources, "found": written}[kind.scales]
         factors = sources if kind.merges else None
         return [sources, written, scales, factors, factors]
 
     def _constants(self, kind: _Kind) -> tuple[tuple[Any, ...], dict[str, Any]]:
         types = getattr(tl, kind.source), getattr(tl, kind.target)
-        flags = self._mode, kind.scales, kind.merges, kind.aligned, self._native
+        flags = self._store, kind.sums, kind.scales, kind.merges, kind.aligned, self._native
         # Four warps leave room for three blocks on a multiprocessor, which a plain store needs to fill the
         # memory bus. The rest would spill registers. Unfused, all variants round alike.
-        warps = 4 if self._mode == "store" and kind.aligned and not kind.merges else 8
+        warps = 4 if self._store and kind.aligned and not (kind.merges or kind.sums) else 8
         return (*types, *flags), {"num_warps": warps, "enable_fp_fusion": False}
+
+
+class RaggedSums:
+    """Checksums of copies whose blocks cut through words. Each is stored in scratch memory, and summed
+    there."""
+
+    def __init__(
+        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
+    ) -> None:
+        copies = []
+        for copy in batches[0]:
+            transform = copy.transform
+            assert transform is not None and not store
+            if transform.finds_scales:
+                scales = View(0, "float32", -(-copy.nbytes // 4), (transform.grid(1, copy.columns)[1], 1))
+                transform = replace(transform, scales=scales)
+            copies.append(
+                replace(copy, target=View(0, copy.target.dtype, 0, (copy.columns, 1)), transform=transform)
+            )
+        self._count = len(copies)
+        self._stores = BlockProgram(device, [[replace(copy, checksum=None)] for copy in copies], True, 0)
+        written = [[replace(part, checksum=copy.checksum) for part in copy.writes()] for copy in copies]
+        self._sums = TableProgram(device, written, False, sums)
+        nbytes = max(sum(part.nbytes + 4 for part in parts) for parts in written)
+        self._scratch = torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        scratch = np.array([self._scratch.data_ptr()], dtype=np.int64)
+        self._stores.bind(sources, scratch)
+        self._sums.bind(scratch, scratch)
+
+    def run(self, batch: int) -> None:
+        for number in range(0 if batch else self._count):
+            self._stores.run(number)
+            self._sums.run(number)
+
+    def totals(self) -> np.ndarray:
+        return self._sums.totals()

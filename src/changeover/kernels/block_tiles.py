@@ -3,17 +3,18 @@
 import triton
 import triton.language as tl
 
-from changeover.kernels.tiles import weighted
+from changeover.kernels.tiles import as_words, mixed, share
 from changeover.plan.copies import PLAIN_BLOCK
 
-FIELDS = 26
+FIELDS = 27
 """A row of the table, in int64:
 
      0 to  4   the addresses of the source, the target, the scales, and the left and right factors
-     5 to  9   rows; columns; blocks across; the number of its first tile; the index of its checksum
+     5 to  9   rows; columns; blocks across; the number of its first tile; the number of its checksum
     10 to 13   the transform's start and steps
     14 to 19   the row and column strides of the source, the target and the scales
     20 to 25   the left factor's row and sum strides; the right's column and sum strides; rank; scale's bits
+          26   the number of its first word in the checksum
 """
 _FIELDS, _BLOCK = tl.constexpr(FIELDS), tl.constexpr(PLAIN_BLOCK[0])
 _CONVERT = tl.constexpr("{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, 0f00000000, $1; cvt.u32.u16 $0, t; }")
@@ -120,13 +121,15 @@ def run_blocks(
     first: int,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
-    MODE: tl.constexpr,
+    STORE: tl.constexpr,
+    SUM: tl.constexpr,
     SCALES: tl.constexpr,
     MERGES: tl.constexpr,
     ALIGNED: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
-    """MODE is as in `torch_blocks.Mode`. SCALES is "none", "given" or "found"; FP8 targets are uint8.
+    """SCALES is "none", "given" or "found"; FP8 targets are uint8. With neither STORE nor SUM, it raises each
+    scale to its block's largest size. SUM needs each block's part of a row to be whole words.
 
     ALIGNED: rows are dense, and every block's part of one is a multiple of 16 elements at an address that is
     a multiple of 16.
@@ -163,7 +166,7 @@ def run_blocks(
     place = tl.load(entry + 2).to(tl.pointer_type(tl.float32))
     place += down * tl.load(entry + 18) + along * tl.load(entry + 19)
 
-    if MODE == "measure":
+    if not STORE and not SUM:
         tl.atomic_max(place.to(tl.pointer_type(tl.int32)), _largest(values), sem="relaxed")
     else:
         if SCALES == "none":
@@ -174,14 +177,18 @@ def run_blocks(
                 scale = tl.where(scale == 0, 1.0, scale)
             else:
                 scale = tl.load(place)
-            result = _e4m3(_divided(values, scale, NATIVE), NATIVE, MODE == "sum" and MERGES and ALIGNED)
-        if MODE == "store":
+            result = _e4m3(_divided(values, scale, NATIVE), NATIVE, SUM and MERGES and ALIGNED)
+        if STORE:
             tl.store(target, result, mask=inside)
             if SCALES == "found":
                 tl.store(place, scale)
-        else:
-            shares = tl.where(inside, weighted(result, row * columns + column), 0)
-            total = tl.sum(tl.sum(shares, axis=1), axis=0)
+        if SUM:
+            PER_WORD: tl.constexpr = 32 // TARGET.primitive_bitwidth
+            words = as_words(result, _BLOCK, _BLOCK // PER_WORD)
+            starts = ((top + tl.arange(0, _BLOCK)) * columns + left) // PER_WORD
+            first_columns = left + tl.arange(0, _BLOCK // PER_WORD)[None, :] * PER_WORD
+            counts = in_rows & (first_columns >= 0) & (first_columns < (columns if ALIGNED else right))
+            total = share(words, starts + tl.load(entry + 26).to(tl.int32), counts, ALIGNED)
             if SCALES == "found":
-                total += weighted(scale, tile)
-            tl.atomic_add(sums + tl.load(entry + 9), total.to(tl.int64, bitcast=True), sem="relaxed")
+                total += mixed(scale.to(tl.uint32, bitcast=True), tile).to(tl.uint64) << (tile & 1) * 32
+            tl.atomic_add(sums + 2 * tl.load(entry + 9), total.to(tl.int64, bitcast=True), sem="relaxed")

@@ -42,18 +42,16 @@ class Table:
 
 
 class Launcher(ABC, Generic[Kind]):
-    def __init__(
-        self, device: torch.device, kernel: Any, fields: int, batches: int, sums: int | None
-    ) -> None:
-        """`sums` is how many checksums it takes, if any."""
+    def __init__(self, device: torch.device, kernel: Any, fields: int, batches: int, sums: int) -> None:
+        """`sums` is how many checksums it takes."""
         self._device, self._kernel, self._fields, self._count = device, kernel, fields, batches
-        self._sums_up = sums is not None
+        self._sums_up = sums > 0
         self._tables: dict[Kind, Table] = {}
         self._compiled: dict[Kind, tuple[Any, tuple[Any, ...]]] = {}
         self._bound: tuple[np.ndarray, np.ndarray] | None = None
         with torch.inference_mode(False):
             # Cleared by a plain copy: a process's first torch kernel makes the driver keep 90 MiB.
-            self._zeros = torch.zeros(1 if sums is None else sums, dtype=torch.int64, device="cpu").to(device)
+            self._zeros = torch.zeros(max(sums, 1), 2, dtype=torch.int64, device="cpu").to(device)
             self._sums = torch.empty_like(self._zeros)
 
     @abstractmethod
@@ -84,14 +82,14 @@ class Launcher(ABC, Generic[Kind]):
 
     def run(self, batch: int) -> None:
         with self._on_device():
-            if self._sums_up:
+            if self._sums_up and not batch:
                 self._sums.copy_(self._zeros)
             for kind, table in self._tables.items():
                 first, end = table.bounds[batch : batch + 2]
                 if end > first:
                     self._launch(kind, table, first, end - first)
 
-    def checksums(self) -> np.ndarray:
+    def totals(self) -> np.ndarray:
         return self._sums.cpu().numpy().view(np.uint64)
 
     def _on_device(self) -> AbstractContextManager[Any]:

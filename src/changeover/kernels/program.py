@@ -1,103 +1,130 @@
 """A list of copies, made ready once and run at every step."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from changeover.errors import ChangeoverError
 from changeover.formats.base import format_named
-from changeover.kernels.combined import Combined
-from changeover.kernels.digest import HostDigester
-from changeover.kernels.host import HostChecksummer, HostCopier
-from changeover.kernels.torch_blocks import Mode, TorchBlocks
+from changeover.kernels import host
+from changeover.kernels.checksum import per_word
+from changeover.kernels.torch_blocks import TorchBlocks
+from changeover.kernels.views import ViewProgram
 from changeover.layout.boxes import Shape, extent
 from changeover.layout.records import WIDE, View, itemsize
 from changeover.plan.copies import MAX_ELEMENTS, Copy, Transform
 
 MAX_RANK = 1 << 16
+Batches = Sequence[Sequence[Copy]]
 
 
-class Program(Protocol):
+class _Kernel(Protocol):
+    """One way to run copies. It stores them or not, and sums those that name a checksum."""
+
+    def bind(self, sources: np.ndarray, targets: np.ndarray) -> None: ...
+
+    def run(self, batch: int) -> None: ...
+
+    def totals(self) -> np.ndarray:
+        """For each checksum, its share since batch 0, and a number that isn't 0 if it may not be finite."""
+
+
+_Kind = Callable[[torch.device, Batches, bool, int], _Kernel]
+
+
+class Program:
     """Works on raw addresses and keeps no memory alive: the caller vouches for them at each run."""
+
+    def __init__(self, kernels: Iterable[_Kernel], sums: int) -> None:
+        self._kernels, self._count = list(kernels), sums
+        self.suspects: list[int] = []
+        """After `checksums`: those that may have a NaN or an infinity among their values."""
 
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Say where each buffer is. Cheap if none has moved."""
+        for kernel in self._kernels:
+            kernel.bind(sources, targets)
 
     def run(self, batch: int) -> None:
         """Start one batch. On a GPU it goes to the current stream, and this doesn't wait for it."""
+        for kernel in self._kernels:
+            kernel.run(batch)
 
-
-class Checksummer(Program, Protocol):
     def checksums(self) -> np.ndarray:
-        """One uint64 for each copy, from the last run."""
+        """A uint64 each, once every batch has run in its order. See checksum.py."""
+        totals = sum((kernel.totals() for kernel in self._kernels), np.zeros((self._count, 2), np.uint64))
+        self.suspects = np.flatnonzero(totals[:, 1]).tolist()
+        return totals[:, 0]
 
 
-def copier(device: torch.device, batches: Sequence[Sequence[Copy]]) -> Program:
-    if any(copy.transform for batch in batches for copy in batch):
-        plain = copier(device, [[copy for copy in batch if not copy.transform] for batch in batches])
-        others = _blocks(device, [[copy for copy in batch if copy.transform] for batch in batches], "store")
-        return Combined([(plain, []), (others, [])], 0)
-    if device.type == "cpu":
-        return HostCopier(batches)
-    from changeover.kernels.table import TableProgram  # it imports Triton
-
-    return TableProgram(device, batches, store=True, read_back=False)
+def copier(device: torch.device, batches: Batches) -> Program:
+    return Program(_kernels(device, [[_as(c, None) for c in batch] for batch in batches], True, 0), 0)
 
 
-def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool) -> Checksummer:
-    """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets.
+def checksummer(device: torch.device, copies: Sequence[Copy], *, read_back: bool) -> Program:
+    """Checksums of what the copies read, as they would write it; or, with `read_back`, of their targets, to
+    which both sides are then bound. A copy that finds its scales has the sum of its values' and theirs."""
+    parts = [
+        _as(part, n) for n, copy in enumerate(copies) for part in (copy.writes() if read_back else [copy])
+    ]
+    return Program(_kernels(device, [parts], False, len(copies)), len(copies))
 
-    A copy that finds its scales has the sum of its values' checksum and theirs.
-    """
-    if numbers := [number for number, copy in enumerate(copies) if copy.transform]:
-        plain = [(number, copy) for number, copy in enumerate(copies) if not copy.transform]
-        parts: list[tuple[Checksummer, list[int]]] = []
-        if read_back:
-            plain += [(number, written) for number in numbers for written in copies[number].writes()]
-        else:
-            parts.append((_blocks(device, [[copies[number] for number in numbers]], "sum"), numbers))
-        parts.append((checksummer(device, [c for _, c in plain], read_back=read_back), [n for n, _ in plain]))
-        return Combined(parts, len(copies))
-    if device.type == "cpu":
-        return HostChecksummer(copies, read_back)
-    from changeover.kernels.table import TableProgram
 
-    return TableProgram(device, [copies], store=False, read_back=read_back)
+def summing_copier(
+    device: torch.device, copies: Sequence[Copy], cut: Callable[[list[Copy]], Batches] = lambda whole: [whole]
+) -> Program:
+    """It takes each copy's checksum in the same pass. `cut` makes batches of their parts."""
+    # Parts of the others could start within a word, or at an odd one.
+    fused = [_in_words(copy) and not copy.nbytes // copy.rows % 8 for copy in copies]
+    batches = cut([_as(copy, number if fused[number] else None) for number, copy in enumerate(copies)])
+    apart = [_as(copy, number) for number, copy in enumerate(copies) if not fused[number]]
+    kernels = _kernels(device, batches, True, len(copies))
+    kernels += _kernels(device, [apart, *([] for _ in batches[1:])], False, len(copies))
+    return Program(kernels, len(copies))
 
 
 def measurer(device: torch.device, copies: Sequence[Copy]) -> Program:
     """It raises each of the copies' `scales` to the largest size that they read in its block."""
-    return _blocks(device, [copies], "measure")
+    return Program(_kernels(device, [copies], False, 0), 0)
 
 
-def digester(device: torch.device, copies: Sequence[Copy]) -> Checksummer:
-    """Digests of the sources of copies that cast nothing. See digest.py."""
-    if device.type == "cpu":
-        return HostDigester(copies)
-    from changeover.kernels.table import TableProgram
-
-    return TableProgram(device, [copies], store=False, read_back=False, digest=True)
+def _as(copy: Copy, number: int | None) -> Copy:
+    checksum = None if number is None else (number, 0)
+    return copy if copy.checksum == checksum else replace(copy, checksum=checksum)
 
 
-def _blocks(device: torch.device, batches: Sequence[Sequence[Copy]], mode: Mode) -> Checksummer:
-    if device.type == "cpu":
-        return TorchBlocks(device, batches, mode)
-    from changeover.kernels.block_table import BlockProgram
-
-    if all(_fused(copy) for batch in batches for copy in batch):
-        return BlockProgram(device, batches, mode)
-    parts = []
-    for fused, kind in ((True, BlockProgram), (False, TorchBlocks)):
-        program = kind(device, [[copy for copy in batch if _fused(copy) == fused] for batch in batches], mode)
-        parts.append((program, [number for number, copy in enumerate(batches[0]) if _fused(copy) == fused]))
-    return Combined(parts, len(batches[0]))
+def _in_words(copy: Copy) -> bool:
+    """Whether its rows, and its parts of blocks, end where words do."""
+    transform, count = copy.transform, per_word(copy)
+    blocks = transform is None or count == 1 or (transform.steps[1] == 1 and not transform.start[1] % count)
+    return blocks and not copy.columns % count
 
 
-def _fused(copy: Copy) -> bool:
-    name = copy.transform and copy.transform.format
-    return not name or format_named(name).fused
+def _kernels(device: torch.device, batches: Batches, store: bool, sums: int) -> list[_Kernel]:
+    kinds: dict[_Kind, list[list[Copy]]] = defaultdict(lambda: [[] for _ in batches])
+    choose = _on_host if device.type == "cpu" else _with_triton
+    for index, batch in enumerate(batches):
+        for copy in batch:
+            kinds[choose(copy)][index].append(copy)
+    return [kind(device, found, store, sums) for kind, found in kinds.items()]
+
+
+def _on_host(copy: Copy) -> _Kind:
+    return TorchBlocks if copy.transform else host.HostProgram if host.has_kernel(copy) else ViewProgram
+
+
+def _with_triton(copy: Copy) -> _Kind:
+    from changeover.kernels import block_table, table  # they import Triton
+
+    if copy.transform is None:
+        return table.TableProgram if table.has_kernel(copy) else ViewProgram
+    if copy.transform.format and not format_named(copy.transform.format).fused:
+        return TorchBlocks
+    return block_table.BlockProgram if not copy.checksum or _in_words(copy) else block_table.RaggedSums
 
 
 def check_bounds(copies: Sequence[Copy], side: str, sizes: Sequence[int]) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from changeover.kernels.checksum import exponents, per_word
 from changeover.kernels.launcher import Launcher
 from changeover.kernels.tiles import FIELDS, run_tiles
-from changeover.kernels.views import ViewProgram
 from changeover.layout.records import itemsize
 from changeover.plan.copies import Copy
 
@@ -28,6 +28,7 @@ class _Kind(NamedTuple):
     transposed: bool
     height: int
     width: int
+    sums: bool
 
 
 class _Row(NamedTuple):
@@ -43,16 +44,18 @@ class _Row(NamedTuple):
     columns: int
     tiles: int
     number: int
+    word: int
+    exponents: int
     source_buffer: int
     target_buffer: int
 
 
-def _has_kernel(copy: Copy) -> bool:
+def has_kernel(copy: Copy) -> bool:
     source, target = copy.source.dtype, copy.target.dtype
     return itemsize(source) in _INTEGERS if source == target else source in _FLOATS and target in _FLOATS
 
 
-def _classify(copy: Copy, number: int, bases: tuple[int, int], store: bool) -> tuple[_Kind, _Row]:
+def _classify(copy: Copy, bases: tuple[int, int], store: bool) -> tuple[_Kind, _Row]:
     source, target, rows, columns = copy.source, copy.target, copy.rows, copy.columns
     units = itemsize(source.dtype), itemsize(target.dtype)
     offsets = source.offset * units[0], target.offset * units[1]
@@ -64,65 +67,40 @@ def _classify(copy: Copy, number: int, bases: tuple[int, int], store: bool) -> t
     starts = (bases[0] + offsets[0]) | (bases[1] + offsets[1] if store else 0)
     ragged = columns % vector or source_strides[0] % vector or target_strides[0] % vector or starts % 16
 
+    sums = copy.checksum is not None
     if source_strides[1] == target_strides[1] == 1 and not ragged:
         height = (TILE_BYTES if store else CHECKSUM_TILE_BYTES) // (vector * max(units))
-        kind = _Kind("int32", "int32", False, height, 4) if same else _Kind(*types, False, height, vector)
+        kind = _Kind(*(("int32", "int32") if same else types), False, height, 4 if same else vector, sums)
         columns //= vector
         source_strides, target_strides = (source_strides[0] // vector, 1), (target_strides[0] // vector, 1)
+        tiles = -(-rows * columns // height)
     elif source_strides[0] == target_strides[1] == 1 and min(rows, columns) >= 16:
-        kind = _Kind(*types, True, 64, 64)
+        kind, tiles = _Kind(*types, True, 64, 64, sums), -(-rows // 64) * -(-columns // 64)
     else:
-        kind = _Kind(*types, False, 4096, 1)
-    tiles = -(-rows // 64) * -(-columns // 64) if kind.transposed else -(-rows * columns // kind.height)
+        padded = columns + -columns % per_word(copy)
+        kind, tiles = _Kind(*types, False, 4096, 1, sums), -(-rows * padded // 4096)
     geometry = (*offsets, *source_strides, *target_strides, rows, columns, tiles)
-    return kind, _Row(*geometry, number, source.buffer, target.buffer)  # type: ignore[call-arg]
+    checksum = (*(copy.checksum or (0, 0)), exponents(target.dtype))
+    return kind, _Row(*geometry, *checksum, source.buffer, target.buffer)  # type: ignore[call-arg]
 
 
 class TableProgram(Launcher[_Kind]):
     def __init__(
-        self,
-        device: torch.device,
-        batches: Sequence[Sequence[Copy]],
-        store: bool,
-        read_back: bool,
-        digest: bool = False,
+        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
     ) -> None:
-        super().__init__(device, run_tiles, FIELDS, len(batches), None if store else len(batches[0]))
-        self._store, self._read_back, self._digest = store, read_back, digest
-        self._batches = [[(n, c) for n, c in enumerate(batch) if _has_kernel(c)] for batch in batches]
-        rare = [[(n, c) for n, c in enumerate(batch) if not _has_kernel(c)] for batch in batches]
-        self._rare = ViewProgram(device, [[c for _, c in batch] for batch in rare], store, read_back)
-        self._rare_numbers = [n for batch in rare for n, _ in batch]
-
-    def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        super().bind(sources, targets)
-        if self._rare_numbers:
-            self._rare.bind(sources, targets)
-
-    def run(self, batch: int) -> None:
-        super().run(batch)
-        if self._rare_numbers:
-            with self._on_device():
-                self._rare.run(batch)
-
-    def checksums(self) -> np.ndarray:
-        sums = super().checksums()
-        sums[self._rare_numbers] = self._rare.checksums()
-        return sums
+        super().__init__(device, run_tiles, FIELDS, len(batches), sums)
+        self._batches, self._store = batches, store
 
     def _rows(self, sources: list[int], targets: list[int]) -> Iterator[tuple[int, _Kind, _Row]]:
-        reads = targets if self._read_back else sources
         for index, batch in enumerate(self._batches):
-            for number, copy in batch:
-                if self._read_back:
-                    copy = Copy(copy.tensors, copy.rows, copy.columns, copy.target, copy.target)
-                bases = reads[copy.source.buffer], targets[copy.target.buffer] if self._store else 0
-                yield index, *_classify(copy, number, bases, self._store)
+            for copy in batch:
+                bases = sources[copy.source.buffer], targets[copy.target.buffer] if self._store else 0
+                yield index, *_classify(copy, bases, self._store)
 
     def _addresses(self, kind: _Kind, sources: np.ndarray, targets: np.ndarray) -> list[np.ndarray | None]:
-        return [targets if self._read_back else sources, targets if self._store else None]
+        return [sources, targets if self._store else None]
 
     def _constants(self, kind: _Kind) -> tuple[tuple[Any, ...], dict[str, Any]]:
         types = getattr(tl, kind.source), getattr(tl, kind.target)
         shape = kind.transposed, kind.height, kind.width
-        return (*types, self._store, self._digest, *shape), {"num_warps": WARPS}
+        return (*types, self._store, kind.sums, *shape), {"num_warps": WARPS}

@@ -1,43 +1,45 @@
 """Run copies with a transform as torch operations, one row of blocks at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 import numpy as np
 import torch
 
 from changeover.formats.base import format_named
-from changeover.kernels.checksum import weighted
-from changeover.kernels.views import tensor_at
+from changeover.kernels.checksum import words_in
+from changeover.kernels.views import add_share, cast, tensor_at
 from changeover.layout.records import Delta, View, dtype_named
 from changeover.plan.copies import Copy, Transform
 from changeover.progress import progress
-
-Mode = Literal["store", "sum", "measure"]
-"""Write the copies; take their checksums; or raise each of their `scales` to its block's largest size."""
 
 _ROWS, _TILE = 128, 512
 
 
 class TorchBlocks:
-    def __init__(self, device: torch.device, batches: Sequence[Sequence[Copy]], mode: Mode) -> None:
-        self._device, self._batches, self._mode = device, batches, mode
+    """Of a copy that it neither stores nor sums, it raises each scale to its block's largest size."""
+
+    def __init__(
+        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
+    ) -> None:
+        self._device, self._batches, self._store = device, batches, store
         self._sources = self._targets = np.zeros(0, dtype=np.int64)
-        self._sums = np.zeros(0, dtype=np.uint64)
+        self._totals = np.zeros((sums, 2), dtype=np.uint64)
 
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._sources, self._targets = sources.copy(), targets.copy()
 
     def run(self, batch: int) -> None:
+        if not batch:
+            self._totals.fill(0)
         with torch.inference_mode(), torch.autocast(self._device.type, enabled=False), self._device:
-            sums = [self._run(copy) % (1 << 64) for copy in self._batches[batch]]
-        self._sums = np.array(sums, dtype=np.uint64)
+            for copy in self._batches[batch]:
+                self._run(copy)
 
-    def checksums(self) -> np.ndarray:
-        return self._sums
+    def totals(self) -> np.ndarray:
+        return self._totals
 
-    def _run(self, copy: Copy) -> int:
-        transform, total = copy.transform, 0
+    def _run(self, copy: Copy) -> None:
+        transform = copy.transform
         assert transform is not None
         grid = transform.grid(copy.rows, copy.columns)
         blocks = (transform.start[1] + torch.arange(copy.columns) * transform.steps[1]) // transform.block[1]
@@ -47,27 +49,26 @@ class TorchBlocks:
             values = self._values(part)
             if table is not None:
                 format_ = format_named(transform.format)
-                if self._mode == "measure":
+                if not self._store and copy.checksum is None:
                     _raise_to(table[band], values, blocks)
                     continue
                 if transform.finds_scales:
-                    table[band] = _one_nan(
-                        format_.scales(_raise_to(table.new_zeros(grid[1]), values, blocks))
-                    )
+                    maxima = _raise_to(table.new_zeros(grid[1]), values, blocks)
+                    table[band] = cast(format_.scales(maxima), torch.float32)
                 values = format_.encode(values, table[band][blocks])
-            result = _one_nan(values, dtype_named(copy.target.dtype))
-            if self._mode == "store":
+            result = cast(values, dtype_named(copy.target.dtype))
+            if self._store:
                 tensor_at(self._targets, part.target, (part.rows, part.columns), self._device).copy_(result)
-            else:
-                total += _checksum(result, row * copy.columns)
-        if table is not None and transform.finds_scales and self._mode == "sum":
-            total += _checksum(table, 0)
-        return total
+            if copy.checksum is not None:
+                first = copy.checksum[1] + row * words_in(copy, copy.columns)
+                add_share(self._totals[copy.checksum[0]], result, first)
+        if table is not None and transform.finds_scales and copy.checksum is not None:
+            add_share(self._totals[copy.checksum[0]], table, 0)
 
     def _scales(self, transform: Transform, grid: tuple[int, int]) -> torch.Tensor | None:
         if transform.scales is None:
             return None
-        if transform.finds_scales and self._mode == "sum":
+        if transform.finds_scales and not self._store:
             return torch.empty(grid, dtype=torch.float32)
         addresses = self._targets if transform.finds_scales else self._sources
         return tensor_at(addresses, transform.scales, grid, self._device)
@@ -111,17 +112,3 @@ def _raise_to(maxima: torch.Tensor, values: torch.Tensor, blocks: torch.Tensor) 
     columns = values.abs().view(torch.int32).amax(0)
     maxima.view(torch.int32).scatter_reduce_(0, blocks, columns, "amax")
     return maxima
-
-
-def _one_nan(values: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Cast. The bits that the host gives a NaN depend on its place in memory, so all get the same."""
-    result = values.to(dtype)
-    if dtype.is_floating_point and values.sum().isnan():
-        integers = getattr(torch, f"int{8 * dtype.itemsize}")
-        return result.view(integers).masked_fill(values.isnan(), torch.iinfo(integers).max).view(dtype)
-    return result
-
-
-def _checksum(values: torch.Tensor, position: int) -> int:
-    raw = values.reshape(-1).contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8).cpu().numpy()
-    return weighted(raw, position * values.element_size())

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from changeover.errors import ChangeoverError, TimedOutError
-from changeover.kernels.program import Checksummer, digester
+from changeover.kernels.program import Program, checksummer
 from changeover.layout.records import View, storage_at
 from changeover.memory import swap
 from changeover.memory.chunk import Chunk, NoRoom, chunk_at, round_up
@@ -38,7 +38,7 @@ class Tag:
         self._warned = False
         self._chunks: list[Chunk] = []
         self._spares: list[Any] = []
-        self._summers: dict[Chunk, Checksummer] = {}
+        self._summers: dict[Chunk, Program] = {}
         self._on_host: dict[Chunk, bytes] = {}
         """The checksums of the frozen chunks whose backups were up to date at the last wake."""
         self._users: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -131,7 +131,7 @@ class Tag:
             words = chunk.used // 4
             views = [View(0, "int32", start, (0, 1)) for start in range(0, words, MAX_ELEMENTS)]
             copies = [Copy((), 1, min(MAX_ELEMENTS, words - view.offset), view, view) for view in views]
-            self._summers[chunk] = digester(chunk.device, copies)
+            self._summers[chunk] = checksummer(chunk.device, copies, read_back=False)
             self._summers[chunk].bind(np.array([chunk.address], dtype=np.int64), _NOWHERE)
         self._summers[chunk].run(0)
         return self._summers[chunk].checksums().tobytes()

@@ -11,6 +11,7 @@ MAX_ELEMENTS = 1 << 28
 """A copy's indices stay well within 32 bits, and one copy never holds up a sign of progress for long."""
 PLAIN_BLOCK = (128, 128)
 """The tiles in which a transform with no format is computed."""
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 8, 2048
 
 
 class Transform(Record, frozen=True):
@@ -64,6 +65,8 @@ class Copy(Record, frozen=True, omit_defaults=True):
     target: View
     transform: Transform | None = None
     """Whoever reads the source applies it, so a ring or a network carries the result."""
+    checksum: tuple[int, int] | None = None
+    """Within a program: the number of the checksum that it is added to, and of its first word there."""
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +75,7 @@ class Copy(Record, frozen=True, omit_defaults=True):
     def block(self, row: int, rows: int, column: int, columns: int) -> "Copy":
         source, target = _shifted(self.source, row, column), _shifted(self.target, row, column)
         transform = self.transform and self.transform.at(row, column)
-        return Copy(self.tensors, rows, columns, source, target, transform)
+        return Copy(self.tensors, rows, columns, source, target, transform, self.checksum)
 
     def writes(self) -> list["Copy"]:
         """All that it writes, as plain copies of those elements onto themselves."""
@@ -80,6 +83,24 @@ class Copy(Record, frozen=True, omit_defaults=True):
         if (transform := self.transform) and transform.finds_scales and (scales := transform.scales):
             found.append(Copy(self.tensors, *transform.grid(self.rows, self.columns), scales, scales))
         return found
+
+    def sample(self) -> "Copy":
+        """A part of it: a few thousand elements from every megabyte, or its first block if it has blocks."""
+        if self.transform is not None:
+            height, width = self.transform.block
+            return self.block(0, min(self.rows, height), 0, min(self.columns, width))
+        if self.rows * self.columns <= _SAMPLE_ROWS * _SAMPLE_COLUMNS:
+            return self
+        count = max(self.nbytes >> 20, _SAMPLE_ROWS) * max(_SAMPLE_COLUMNS // self.columns, 1)
+        down, across = (
+            (0, self.columns // count // 64 * 64) if self.rows == 1 else (max(self.rows // count, 1), 0)
+        )
+        source, target = (
+            View(v.buffer, v.dtype, v.offset, (down * v.strides[0] + across * v.strides[1], v.strides[1]))
+            for v in (self.source, self.target)
+        )
+        rows = -(-self.rows // down) if down else count
+        return Copy(self.tensors, rows, min(self.columns, _SAMPLE_COLUMNS), source, target)
 
     @property
     def needs_trainer(self) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from changeover.layout.records import Record, View, itemsize
 from changeover.plan.copies import Copy
@@ -71,12 +72,12 @@ def _cut(copies: list[Copy], slot: int, ring: int, position: int) -> Iterator[tu
         unit, elements, done = itemsize(dtype), copy.rows * copy.columns, 0
         while done < elements:
             round_, within = divmod(position + done * unit, slot)
-            stop = min(elements, done + (slot - within) // unit)
             offset = (round_ % SLOTS * slot + within) // unit
-            for part in copy.between(done, stop):
+            for part in copy.between(done, min(elements, done + (slot - within) // unit)):
+                if copy.checksum is not None:
+                    part = replace(part, checksum=(copy.checksum[0], done * unit // 4))
                 yield round_, part, View(ring, dtype, offset, (part.columns, 1))
-                offset += part.rows * part.columns
-            done = stop
+                offset, done = offset + part.rows * part.columns, done + part.rows * part.columns
         position += _padded(copy)
 
 
@@ -93,7 +94,7 @@ def packing(copies: list[Copy], slot: int, ring: int) -> Rounds:
     """For each round, the copies from the sources into the ring."""
     rounds: Rounds = defaultdict(list)
     for round_, part, place in _cut(copies, slot, ring, 0):
-        rounds[round_].append(Copy(part.tensors, part.rows, part.columns, part.source, place, part.transform))
+        rounds[round_].append(replace(part, target=place))
     return rounds
 
 

@@ -1,7 +1,7 @@
 """The engine's weights on this rank: their recipe, its proof, and the parts of a sync that aren't copies."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from changeover.errors import ChangeoverError, describe, some
 from changeover.formats.base import Format
 from changeover.formats.probe import kept_narrow
+from changeover.kernels.views import tensor_at
 from changeover.layout.boxes import Box, counts, dense_strides, volume, whole
 from changeover.layout.inventory import Buffer, Inventory, reshard
 from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_named, itemsize, storage_at
@@ -182,6 +183,19 @@ class Destination:
 
     def before_copies(self) -> None:
         run_fills(self._recipe.fills, self._storage)
+
+    def nonfinite(self, suspects: Collection[str]) -> list[str]:
+        """Straight after the copies: those of these tensors that have a NaN or an infinity."""
+        found = set()
+        for piece in (*self.pieces, *self.scales) if suspects else ():
+            if piece.tensor in suspects and piece.tensor not in found and volume(piece.box):
+                progress()
+                device = self.buffers[piece.view.buffer].device
+                values = tensor_at(self.targets(), piece.view, counts(piece.box), device)
+                values = values.half() if values.element_size() == 1 else values  # FP8 has no reductions
+                if values.is_floating_point() and not (values.max().isfinite() and values.min().isfinite()):
+                    found.add(piece.tensor)
+        return sorted(found)
 
     def count_write(self) -> None:
         self._watch.count_write()

@@ -15,7 +15,7 @@ from changeover.control.address import Address
 from changeover.control.messages import Message, Written
 from changeover.control.status import Status
 from changeover.control.waits import PeerError, Waits, fault_of
-from changeover.errors import ChangeoverError, Fault
+from changeover.errors import ChangeoverError, Fault, some
 from changeover.interrupts import held
 from changeover.progress import reported_to
 from changeover.sync.report import Report
@@ -57,6 +57,8 @@ class Endpoint:
     def __init__(self, address: Address, waits: Waits, own: Rank) -> None:
         self._loop, self._waits, self._own = address.loop, waits, own
         self._busy, self._timeline = threading.Lock(), Timeline()
+        self._nonfinite: set[str] = set()
+        """At the last sync. A model may have infinities by design, and is then warned of once."""
         self._finalizer = weakref.finalize(self, _release, os.getpid(), (address.close, own.close))
 
     def status(self) -> Status:
@@ -134,6 +136,10 @@ class Endpoint:
             written.routes,
             seconds,
         )
+        if not set(written.nonfinite) <= self._nonfinite:
+            names = some(list(written.nonfinite))
+            _log.warning("%s: version %d has NaN or infinite values in %s", self._waits.name, version, names)
+        self._nonfinite = set(written.nonfinite)
         return Report(
             version=version,
             seconds=seconds,
@@ -142,5 +148,6 @@ class Endpoint:
             fallback=written.fallback,
             planned=planned,
             skipped_bytes=written.skipped_bytes,
+            nonfinite=written.nonfinite,
             phases=self._timeline.phases,
         )

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
 from torch import nn
 
 from changeover.control import messages as m
 from changeover.control.address import Address
 from changeover.control.waits import PlanCut, Waits, out_of_turn
-from changeover.errors import ChangeoverError, Fault
+from changeover.errors import ChangeoverError, Fault, VerificationError, some
 from changeover.formats.base import Format
 from changeover.layout.inventory import Inventory
 from changeover.memory.chunk import chunks_at, losses_so_far
@@ -38,7 +39,7 @@ class EngineRank:
     ) -> None:
         self._module, self._load, self._frozen, self._format = module, load, frozen, format_
         self._address, self._waits, self._timeout = address, waits, waits.timeout
-        self.broken = self.planned = self._begun = False
+        self.broken = self.planned = self._begun = self._finite_only = False
         self._losses = 0
         self._destination: Destination | None = None
         self._held: Held | None = None
@@ -141,7 +142,7 @@ class EngineRank:
         return pairs - failed
 
     def _prepare(self, schedule: m.Schedule, destination: Destination, executor: ReceiveExecutor) -> m.Done:
-        lost = executor.prepare(schedule)
+        lost, self._finite_only = executor.prepare(schedule), schedule.finite_only
         # A trainer in this very process may have moved memory that both use, to share it.
         if not destination.holds():
             raise ChangeoverError("the module changed during receive(); leave it alone while a sync runs")
@@ -158,6 +159,14 @@ class EngineRank:
             self._held.doubt()
         destination.before_copies()
         executor.transfer(request.absent)
+        names = destination.nonfinite({name for copy in executor.suspects for name in copy.tensors})
+        if names and self._finite_only:
+            raise VerificationError(
+                f"{some(names)} has NaN or infinite values, from training that diverged or from a cast that "
+                "overflowed; go back to weights that are finite in the engine's dtype, and sync those",
+                tensors=names,
+            )
+        self.written = replace(self.written, nonfinite=tuple(names[: m.MAX_NAMED]))
         if self._held is not None:
             self._held.record(destination.addresses, self._devices, self._timeout)
 

@@ -35,6 +35,9 @@ class Report:
     """Whether this sync had to plan, as the first does."""
     skipped_bytes: int = 0
     """Of a PEFT model: what wasn't copied, because the engine was seen to hold it already."""
+    nonfinite: tuple[str, ...] = ()
+    """With `verify`: the checkpoint tensors that reached the engine with a NaN or an infinity, up to
+    1,000."""
     phases: list[Phase] = field(default_factory=list, compare=False, repr=False)
     """This rank's, in order. A rollout's report gets the last ones when its block ends."""
 
@@ -46,6 +49,7 @@ class Report:
             "bytes": self.bytes,
             "skipped_bytes": self.skipped_bytes,
             "fallback": self.fallback,
+            "nonfinite": len(self.nonfinite),
             "planned": int(self.planned),
         }
         found |= {f"bytes/{route}": nbytes for route, nbytes in self.routes.items()}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from changeover.arguments import patterns, seconds, whole_number
 from changeover.control.address import address_of
@@ -39,6 +39,8 @@ class Sender(Endpoint):
             a hub name, a config or an AutoBridge.
         token: the secret that a TCP address needs. The default is in CHANGEOVER_TOKEN.
         group: the process group of the ranks that hold the model. The default is the whole job.
+        nonfinite: "warn" or "refuse", for weights that reach the engine as NaN or infinity. It is `verify`
+            that finds them.
     """
 
     def __init__(
@@ -55,9 +57,14 @@ class Sender(Endpoint):
         hf_config: Any = None,
         token: str | None = None,
         group: Any = None,
+        nonfinite: Literal["warn", "refuse"] = "warn",
     ) -> None:
         if route not in (None, *(choices := [name for name, one in routes().items() if one.selectable])):
             raise ChangeoverError(f"route is {route!r}; give one of {choices}, or leave it out")
+        if nonfinite not in ("warn", "refuse"):
+            raise ChangeoverError(f'nonfinite is {nonfinite!r:.80}; give "warn" or "refuse"')
+        if nonfinite == "refuse" and not verify:
+            raise ChangeoverError('nonfinite="refuse" needs verify=True, since that is what reads the values')
         if staging_bytes is not None:
             staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
         receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
@@ -69,9 +76,8 @@ class Sender(Endpoint):
         self._rank = TrainerRank(source, Settings(rank, route, staging_bytes), place, waits)
         self._role: Coordinator | Participant
         if rank == 0:
-            self._role = Coordinator(
-                waits, Membership(waits, ranks, receivers, str(place), place.fingerprint), bool(verify)
-            )
+            membership = Membership(waits, ranks, receivers, str(place), place.fingerprint)
+            self._role = Coordinator(waits, membership, bool(verify), nonfinite == "refuse")
         else:
             self._role = Participant(place, waits, Hello(PROTOCOL, "trainer", rank, ranks), lambda: None)
         super().__init__(place, waits, self._rank)

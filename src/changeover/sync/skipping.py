@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
-from changeover.kernels.program import digester
+from changeover.kernels.program import checksummer
 from changeover.layout.boxes import counts, volume
 from changeover.layout.records import Piece, itemsize
 from changeover.memory.devices import Devices
@@ -40,7 +40,9 @@ class Digests:
                 self._places[piece.tensor].append(
                     (device, copies[device].setdefault(copy, len(copies[device])))
                 )
-        self._programs = {device: digester(device, list(found)) for device, found in copies.items()}
+        self._programs = {
+            device: checksummer(device, list(found), read_back=False) for device, found in copies.items()
+        }
         self._sums: dict[torch.device, bytes] = {}
         self._digests: dict[str, bytes] = {}
 

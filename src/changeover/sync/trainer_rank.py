@@ -1,5 +1,6 @@
 """What every trainer rank does when the coordinator asks. Rank 0 asks itself, too."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from changeover.plan.catalogue import Holder
 from changeover.plan.routes import HOST
 from changeover.sources.base import Source
 from changeover.sources.shards import Shards
+from changeover.sources.twins import Twins
 from changeover.sync import residence
 from changeover.sync.samples import Samples
 from changeover.sync.skipping import Digests, Steady
@@ -52,6 +54,7 @@ class TrainerRank:
         self._executor: SendExecutor | None = None
         self._digest = self._writes = 0
         self._samples: Samples | None = None
+        self._twins: Twins | None = None
         self._sampled: dict[str, int] = {}
         self._verify = False
         self._asleep: dict[int, Chunk] = {}
@@ -147,6 +150,9 @@ class TrainerRank:
         assert self._shards is not None
         self._writes = self._shards.writes() if self._verify else 0
         trained.wait()
+        if self._twins is not None and not changed:
+            with self._devices.current():
+                changed = not self._twins.hold(self._readable)
         if request.with_samples:
             with self._devices.current():
                 self._samples = self._samples or Samples(self._shards)
@@ -180,7 +186,7 @@ class TrainerRank:
             e.name: self._addresses[e.local.view.buffer] for e in entries if e.local.view.buffer in shared
         }
         self._forget_plan()
-        self._exports = Exports()
+        self._exports, self._twins = Exports(), None
         source = self._model.learn()
         inventory = source.inventory
         for entry in inventory.entries:
@@ -213,7 +219,11 @@ class TrainerRank:
         for device in probed:
             if device not in self._probes:
                 self._probes[device] = make_probe(device)
-        layout = source.layout.without_absent() if settings.rank else source.layout
+        layout, self._twins = source.layout, None
+        if isinstance(inventory.holder, Mapping):  # a module shows its ties
+            self._twins = Twins(layout, self._readable, source.devices)
+            layout = self._twins.layout
+        layout = layout.without_absent() if settings.rank else layout
         self._digest = m.digest(msgpack.decode(m.encode(layout), type=Layout))  # as it should arrive
         places = [
             (names.get(device, HOST), buffer in shareable) for buffer, device in enumerate(source.devices)
@@ -251,7 +261,7 @@ class TrainerRank:
             raise ChangeoverError("the model changed during send(); don't train while a sync is running")
         self._locate(addresses)
         self._verify, self._writes = schedule.verify, source.writes()
-        return m.Done(executor.prepare(schedule, self._readable, final=not workspace.computes))
+        return m.Done(executor.prepare(schedule, self._readable))
 
     def _forget_plan(self) -> None:
         executor, self._executor = self._executor, None

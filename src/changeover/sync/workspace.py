@@ -45,11 +45,6 @@ class Workspace:
         """Each as int32, with the places of its shared blocks."""
         self._own = self._addresses = np.zeros(0, dtype=np.int64)
 
-    @property
-    def computes(self) -> bool:
-        """Whether it has buffers, which hold nothing until `measure` and `scale` have run."""
-        return bool(self._memory)
-
     def survey(self, survey: Blocks | None) -> None:
         """Take on a new plan's blocks. `locate` has to follow."""
         source = self._source

@@ -7,7 +7,7 @@ methods run in the order in which they stand here.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
 
@@ -97,6 +97,10 @@ class Half:
         """One step's work. The `absent` readers take no part."""
         return []
 
+    def checksums(self) -> Mapping[Lane, np.ndarray]:
+        """If its transport is `summed_by` it: those that this step's copies took, once they have ended."""
+        return {}
+
     def abort(self) -> None:
         """After a failure: end every transfer, without help from another rank."""
 
@@ -131,6 +135,10 @@ class Transport:
     routes: ClassVar[Sequence[Route]]
     sending: ClassVar[type[Sending]]
     receiving: ClassVar[type[Receiving]]
+    summed_by: ClassVar[Literal["sending", "receiving"] | None] = None
+    """The half that reads the trainer's tensors, if it takes their checksums in the same pass. Otherwise the
+    trainer reads them once more. If it is the engine's half, the trainer vouches for a sample of each copy,
+    which it reads once its own half's tasks are done."""
 
     def __init_subclass__(cls) -> None:
         _transports[cls.__name__] = cls

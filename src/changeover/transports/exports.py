@@ -3,7 +3,7 @@
 import os
 import secrets
 from bisect import bisect_right, insort
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -130,14 +130,16 @@ class Exports:
             segment, offset = in_place[buffer]
             self.places[buffer] = segment, None, offset
 
-    def recycled(self) -> Iterable[int]:
+    def recycled(self, *, thorough: bool = False) -> Collection[int]:
         """Shared buffers whose allocation has been freed. A new one may be at the very same address,
-        while the engine's mapping still shows the old."""
+        while the engine's mapping still shows the old. Unless `thorough`, it goes by torch's count of
+        frees."""
         frees = {device: cuda.frees_so_far(device) for device in self._frees}
         stale = {chunk.address for chunk in self.chunks.values() if chunk.closed}
-        if frees != self._frees:
+        if thorough or frees != self._frees:
             stale |= {at for at, (_, number) in self._allocations.items() if cuda.allocation_id(at) != number}
-        elif not stale:
+        if not stale:
+            self._frees = frees
             return ()
         found = [buffer for buffer, (segment, _, _) in self.places.items() if segment.address in stale]
         if not found:

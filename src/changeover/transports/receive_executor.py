@@ -11,7 +11,7 @@ from changeover.control.messages import Contact, Failed, Lost, Pull, Schedule, S
 from changeover.errors import Fault, PeerLostError, VerificationError, some
 from changeover.kernels.program import check_bounds, checksummer
 from changeover.plan.copies import Copy
-from changeover.plan.routes import HOST, Lane
+from changeover.plan.routes import Lane
 from changeover.progress import progress
 from changeover.transports.base import Lanes, Receiving, routes, transports
 from changeover.transports.executor import Executor, set_going
@@ -24,10 +24,13 @@ class _Expected(NamedTuple):
     pull: Pull
     digest: int
     places: np.ndarray
-    """Where ours are."""
+    """Where ours are: those of the copies, or of their samples."""
 
 
 class ReceiveExecutor(Executor[Receiving]):
+    suspects: Sequence[Copy] = ()
+    """The copies that may have written a NaN or an infinity, as seen in the last step's verification."""
+
     def pull(self, lanes: Lanes, contacts: Sequence[Contact]) -> dict[str, list[int]]:
         """Ask the trainer ranks for these. Returns whom each transport has asked."""
         self.lanes, self._pulls, asked = lanes, dict[Connection, Pull](), {}
@@ -62,15 +65,6 @@ class ReceiveExecutor(Executor[Receiving]):
         lanes = {peer: [lane for lane, _ in pull.lanes] for peer, pull in self._pulls.items()}
         # Only its data connection tells us if a trainer rank on another host has been cut off from this one.
         self._vital = [peer for peer, found in lanes.items() if known[found[0].route].fed]
-        # Two processes take turns on a GPU, and each turn costs time. So where the trainer is taking its
-        # checksums on ours, let it finish first. Where there are rings, its checksums come last.
-        in_place = all(known[lane.route].in_place for lane in self.lanes) and not schedule.groups
-        shares = [
-            peer
-            for peer, found in lanes.items()
-            if any(x.source_device == x.target_device != HOST for x in found)
-        ]
-        self._early = shares if in_place and schedule.verify else []
         self.prepared = True
         return self._lost()
 
@@ -94,13 +88,12 @@ class ReceiveExecutor(Executor[Receiving]):
     def transfer(self, absent: Iterable[int]) -> None:
         """One step's copies, and their verification. On a GPU, unverified copies may still be in flight."""
         tasks = self._start(absent)
-        sums = {peer: self._waits.expect(peer, Sums) for peer in self._early}
         set_going(tasks)
         with self._waits.depending_on(self._vital):
             self._waits.drive(tasks)
         if self._expected:
             self._confirm()  # that would be the cause of a wrong checksum
-            self._verify(sums)
+            self._verify()
 
     def release(self) -> None:
         """Once the copies have ended."""
@@ -117,32 +110,40 @@ class ReceiveExecutor(Executor[Receiving]):
             half.confirm()
 
     def _compile_checksums(self, lanes: Lanes) -> None:
+        sampled = {
+            r.name for one in transports().values() if one.summed_by == "receiving" for r in one.routes
+        }
         by_device: dict[str, list[Copy]] = defaultdict(list)
-        places: dict[Lane, np.ndarray] = {}
+        self._places: dict[Lane, slice] = {}
+        vouched: dict[Lane, np.ndarray] = {}
         count = 0
         for lane in sorted(lanes, key=lambda lane: lane.target_device):
-            places[lane], count = np.arange(count, end := count + len(lanes[lane])), end
-            by_device[lane.target_device] += lanes[lane]
-        named = self._devices.named
+            copies = lanes[lane] + [copy.sample() for copy in lanes[lane] if lane.route in sampled]
+            self._places[lane], count = slice(count, count + len(lanes[lane])), count + len(copies)
+            vouched[lane] = np.arange(count - len(lanes[lane]), count)
+            by_device[lane.target_device] += copies
+        named, self._read_back = self._devices.named, list(by_device.values())
         self._summers = [
             checksummer(named[name], copies, read_back=True) for name, copies in by_device.items()
         ]
         self._expected = [
-            _Expected(peer, pull, digest(pull), np.concatenate([places[lane] for lane, _ in pull.lanes]))
+            _Expected(peer, pull, digest(pull), np.concatenate([vouched[lane] for lane, _ in pull.lanes]))
             for peer, pull in (self._pulls.items() if lanes else ())
         ]
 
-    def _verify(self, theirs: dict[Connection, Sums]) -> None:
+    def _verify(self) -> None:
         for summer in self._summers:
             summer.run(0)
-        for one in self._expected:
-            if one.peer not in theirs:
-                theirs[one.peer] = self._waits.expect(one.peer, Sums)
+        theirs = [self._waits.expect(one.peer, Sums) for one in self._expected]
         self._devices.wait(self._waits.timeout)
         ours = np.concatenate([summer.checksums() for summer in self._summers])
+        self.suspects = [
+            c[n] for c, s in zip(self._read_back, self._summers, strict=True) for n in s.suspects
+        ]
+        copied = {lane: sums for half in self.halves for lane, sums in half.checksums().items()}
         wrong: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for peer, pull, known, places in self._expected:
-            sums, own = theirs[peer], ours[places]
+        for (peer, pull, known, places), sums in zip(self._expected, theirs, strict=True):
+            own = ours[places]
             if sums.digest != known or sums.sums != own.tobytes():
                 # Checksums of other copies than ours say nothing, whether they agree or not.
                 comparable = sums.digest == known and len(sums.sums) == own.nbytes
@@ -150,6 +151,9 @@ class ReceiveExecutor(Executor[Receiving]):
                 copies = [(lane, copy) for lane, found in pull.lanes for copy in found]
                 for lane, copy in (copies[index] for index in np.flatnonzero(differs)):
                     wrong[peer.name, lane.route] += copy.tensors
+        for lane, read in copied.items():
+            for index in np.flatnonzero(read != ours[self._places[lane]]):
+                wrong[f"trainer rank {lane.rank}", lane.route] += self.lanes[lane][index].tensors
         if wrong:
             (name, route), first = next(iter(wrong.items()))
             raise VerificationError(

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from changeover.control.event_loop import Connection
 from changeover.control.messages import Failed, Lost, Message, Segment
 from changeover.control.waits import Task, Waits
 from changeover.errors import ChangeoverError, Fault
-from changeover.kernels.program import Program, check_bounds, copier
+from changeover.kernels.program import Program, check_bounds, copier, summing_copier
 from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
 from changeover.plan.stream import SLOTS, Rounds, Stream, packing, stream_bytes, unpacking
@@ -34,26 +36,47 @@ class Drained(Message, frozen=True):
 class Packer:
     """Fills one slot of every stream's ring in each round, with one launch for each device."""
 
-    def __init__(self, devices: Devices, streams: Iterable[tuple[Stream, str, list[Copy], Ring]]) -> None:
+    def __init__(
+        self, devices: Devices, streams: Iterable[tuple[Stream, str, list[Copy], Ring]], *, sums: bool = False
+    ) -> None:
         """Each stream comes with the device of its sources."""
-        rounds: dict[str, Rounds] = defaultdict(lambda: defaultdict(list))
-        addresses = []
-        for number, (stream, device, copies, ring) in enumerate(streams):
-            if stream_bytes(copies) != stream.nbytes:
-                raise ChangeoverError("an engine rank's copies don't match its plan; sync again")
-            for round_, parts in packing(copies, stream.slot, number).items():
-                rounds[device][round_] += parts
-            addresses.append(ring.address)
-        self._addresses = np.array(addresses, dtype=np.int64)
-        self._programs = [Batches(devices, name, found) for name, found in rounds.items()]
+        self._streams = list(streams)
+        if any(stream_bytes(copies) != stream.nbytes for stream, _, copies, _ in self._streams):
+            raise ChangeoverError("an engine rank's copies don't match its plan; sync again")
+        self._addresses = np.array([ring.address for *_, ring in self._streams], dtype=np.int64)
+        self._rounds = max((stream.rounds for stream, *_ in self._streams), default=0)
+        self._programs: dict[str, Program] = {}
+        for name in {device for _, device, _, _ in self._streams}:
+            copies = [copy for _, device, found, _ in self._streams if device == name for copy in found]
+            device, cut = devices.named[name], partial(self._batches, name)
+            self._programs[name] = (
+                summing_copier(device, copies, cut) if sums else copier(device, cut(copies))
+            )
 
     def bind(self, sources: np.ndarray) -> None:
-        for program in self._programs:
+        for program in self._programs.values():
             program.bind(sources, self._addresses)
 
     def run(self, round_: int) -> None:
-        for program in self._programs:
+        for program in self._programs.values() if round_ < self._rounds else ():
             program.run(round_)
+
+    def checksums(self) -> list[np.ndarray]:
+        """By stream."""
+        left, found = {name: program.checksums() for name, program in self._programs.items()}, []
+        for _, device, copies, _ in self._streams:
+            found.append(left[device][: len(copies)])
+            left[device] = left[device][len(copies) :]
+        return found
+
+    def _batches(self, name: str, copies: list[Copy]) -> list[list[Copy]]:
+        """By round, given all the copies of a device's streams."""
+        batches, left = [list[Copy]() for _ in range(self._rounds)], iter(copies)
+        for number, (stream, device, own, _) in enumerate(self._streams):
+            if device == name:
+                for round_, parts in packing(list(islice(left, len(own))), stream.slot, number).items():
+                    batches[round_] += parts
+        return batches
 
 
 class Batches:

@@ -8,15 +8,42 @@ import numpy as np
 
 from changeover.control.event_loop import Connection
 from changeover.control.messages import Arrange, Listen, Lost, Pull, Schedule, Sums, digest
-from changeover.kernels.program import Checksummer, check_bounds, checksummer
+from changeover.kernels.program import check_bounds, checksummer
+from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.routes import Lane
 from changeover.plan.stream import Stream, as_read
 from changeover.progress import progress
-from changeover.transports.base import Sending, routes, transports
+from changeover.transports.base import Lanes, Sending, routes, transports
 from changeover.transports.executor import Executor, set_going
 
 _NOWHERE = np.zeros(0, dtype=np.int64)
+
+
+class _Summer:
+    """Checksums of some lanes' copies, in a pass of their own."""
+
+    def __init__(self, devices: Devices, lanes: Lanes) -> None:
+        distinct: dict[str, dict[Copy, int]] = defaultdict(dict)  # readers often want the same bytes
+        self._places: dict[Lane, np.ndarray] = {}
+        for lane, copies in lanes.items():
+            progress()
+            known = distinct[lane.source_device]
+            self._places[lane] = np.array(
+                [known.setdefault(as_read(c), len(known)) for c in copies], np.int64
+            )
+        self.programs = {
+            name: checksummer(devices.named[name], list(copies), read_back=False)
+            for name, copies in distinct.items()
+        }
+
+    def run(self) -> None:
+        for program in self.programs.values():
+            program.run(0)
+
+    def checksums(self) -> dict[Lane, np.ndarray]:
+        sums = {name: program.checksums() for name, program in self.programs.items()}
+        return {lane: sums[lane.source_device][places] for lane, places in self._places.items()}
 
 
 class SendExecutor(Executor[Sending]):
@@ -50,68 +77,42 @@ class SendExecutor(Executor[Sending]):
         self._demands = [half.demands(request) for half in self.halves]
         return [stream for found in self._demands for stream in found]
 
-    def prepare(self, schedule: Schedule, sources: np.ndarray, *, final: bool) -> Lost:
-        """`final`: the sources already hold what the first step will send."""
-        sized = iter(schedule.streams)
-        for half, demands in zip(self.halves, self._demands, strict=True):
+    def prepare(self, schedule: Schedule, sources: np.ndarray) -> Lost:
+        sized, whole, samples = iter(schedule.streams), dict[Lane, list[Copy]](), dict[Lane, list[Copy]]()
+        for half, demands, transport in zip(self.halves, self._demands, transports().values(), strict=True):
             half.prepare(schedule, list(islice(sized, len(demands))))
-        self._compile_checksums(self._pulls if schedule.verify else [])
+            if schedule.verify and transport.summed_by is None:
+                whole |= half.lanes
+            elif schedule.verify and transport.summed_by == "receiving":
+                samples |= {lane: [copy.sample() for copy in copies] for lane, copies in half.lanes.items()}
+        self._whole, self._samples = _Summer(self._devices, whole), _Summer(self._devices, samples)
+        self._recipients = [(*one, digest(one[2])) for one in self._pulls if schedule.verify]
         self.bind(sources)
-        self._summed = final and not self._devices.gpus  # while the readers map and pin, our cores are idle
-        if self._summed:
-            self._sum()
         self.prepared = True
         return self._lost()
 
     def bind(self, sources: np.ndarray) -> None:
         for half in self.halves:
             half.bind(sources)
-        for summer in self._summers:
-            summer.bind(sources, _NOWHERE)
+        for program in (*self._whole.programs.values(), *self._samples.programs.values()):
+            program.bind(sources, _NOWHERE)
 
     def transfer(self, absent: Iterable[int]) -> Lost:
         """One step. Returns the readers that failed on the way; the others aren't held up by them."""
-        waits, summed, self._summed = self._waits, self._summed, False
-        tasks = self._start(absent := set(absent))
+        waits, tasks = self._waits, self._start(absent := set(absent))
         if all(task.background for task in tasks):  # checksums are free while the first slots travel
             set_going(tasks)
         else:
             waits.drive(tasks)
-        if not summed:
-            self._sum()
+        self._whole.run()
         waits.drive(tasks)
-        if self._summers:
+        if self._recipients:
+            self._samples.run()
             self._devices.wait(waits.timeout)
-            sums = np.concatenate([summer.checksums() for summer in self._summers])
-            for reader, peer, places, known in self._recipients:
+            sums = self._whole.checksums() | self._samples.checksums()
+            for half in self.halves:
+                sums |= half.checksums()
+            for reader, peer, pull, known in self._recipients:
                 if reader not in absent:
-                    peer.send(Sums(sums[places].tobytes(), known))
+                    peer.send(Sums(b"".join([sums[lane].tobytes() for lane, _ in pull.lanes]), known))
         return self._lost()
-
-    def _compile_checksums(self, pulls: list[tuple[int, Connection, Pull]]) -> None:
-        distinct: dict[str, dict[Copy, int]] = defaultdict(dict)  # readers often want the same bytes
-        numbers = {}
-        for lane, copies in (pair for _, _, pull in pulls for pair in pull.lanes):
-            progress()
-            known = distinct[lane.source_device]
-            numbers[lane] = np.array(
-                [known.setdefault(as_read(c), len(known)) for c in copies], dtype=np.int64
-            )
-        starts = dict(zip(distinct, np.cumsum([0, *map(len, distinct.values())]), strict=False))
-        self._summers: list[Checksummer] = [
-            checksummer(self._devices.named[name], list(copies), read_back=False)
-            for name, copies in distinct.items()
-        ]
-        self._recipients = [
-            (
-                reader,
-                peer,
-                np.concatenate([numbers[x] + starts[x.source_device] for x, _ in pull.lanes]),
-                digest(pull),
-            )
-            for reader, peer, pull in pulls
-        ]
-
-    def _sum(self) -> None:
-        for summer in self._summers:
-            summer.run(0)

@@ -4,7 +4,7 @@ The ring is beside the source. If the engine can't map memory there, the host ro
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -43,7 +43,9 @@ class StagedSending(Sending):
             rings.append(Ring(stream.ring_bytes, self.devices.named[lane.source_device], on_host=on_host))
         parts = list(zip(self.lanes, streams, rings, strict=True))
         self._packer = Packer(
-            self.devices, ((s, x.source_device, self.lanes[x], ring) for x, s, ring in parts)
+            self.devices,
+            ((s, x.source_device, self.lanes[x], ring) for x, s, ring in parts),
+            sums=schedule.verify,
         )
         for reader, peer in self.peers.items():
             parcel = Parcel()
@@ -59,6 +61,9 @@ class StagedSending(Sending):
         audience = Audience(self.waits, self.peers, absent)
         self.lost = audience.lost
         return [_Filling(self.devices, self._packer, self._streams, audience)] if self.lanes else []
+
+    def checksums(self) -> Mapping[Lane, np.ndarray]:
+        return dict(zip(self.lanes, self._packer.checksums(), strict=True))
 
     def close(self) -> None:
         rings, self.rings = self.rings, ()
@@ -147,3 +152,4 @@ class Staged(Transport):
         Route("host", PCIE_COST, lambda path: path.local),
     )
     sending, receiving = StagedSending, StagedReceiving
+    summed_by = "sending"
