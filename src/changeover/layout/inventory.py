@@ -17,7 +17,7 @@ from changeover.layout.boxes import Box, Shape, Strides, whole
 from changeover.layout.dtensor import local_boxes
 from changeover.layout.records import Layout, Piece, Region, Spec, View, region_of
 
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 Holder = nn.Module | Mapping[str, torch.Tensor]
 
@@ -59,13 +59,14 @@ def local_of(tensor: Any) -> torch.Tensor:
 
 
 def _wrapped_name(module: nn.Module) -> str | None:
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", nn.DataParallel)
+    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel, engine)):
         return "module"
     return next((name for name in _WRAPPER_NAMES if name in module._modules), None)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any DDP, compile and activation-checkpointing wrappers."""
+    """The module inside any DDP, FSDP1, DeepSpeed, compile and activation-checkpointing wrappers."""
     while (name := _wrapped_name(module)) is not None:
         module = module.get_submodule(name)
     return module
@@ -73,11 +74,6 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module under every name it has, with the wrappers' names left out of the prefix."""
-    if "_fsdp_wrapped_module" in module._modules:
-        raise UnsupportedError(
-            f"{prefix[:-1] or 'the model'} is wrapped in FSDP1, whose flat parameters don't say which "
-            "elements they hold; use FSDP2 (fully_shard), or send its sharded state_dict() of DTensors"
-        )
     yield prefix, module
     wrapped = _wrapped_name(module)
     for name, child in module._modules.items():
@@ -190,6 +186,12 @@ class Inventory:
                 self._add(name, container, key, container[key], saved=False)
 
     def _add(self, name: str, container: Any, key: str | int, tensor: Any, saved: bool) -> None:
+        if hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "ds_tensor"):
+            raise UnsupportedError(
+                f"{name} has been flattened by FSDP1 or ZeRO-3, and can only be sent with its model; "
+                "make the Sender or the link after wrapping the model, and give it the outermost wrapper",
+                tensors=[name],
+            )
         local = local_of(tensor)
         if not _is_plain(local):
             if not matches(name, self._excused):

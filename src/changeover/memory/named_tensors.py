@@ -9,6 +9,7 @@ from torch import nn
 from changeover.errors import ChangeoverError
 from changeover.layout.attributes import Attributes
 from changeover.layout.inventory import local_of, reshard, walk
+from changeover.memory import deepspeed, fsdp1
 
 MAX_DEPTH = 16
 
@@ -56,6 +57,8 @@ def _within(value: Any, prefix: str, attributes: bool, depth: int) -> Iterator[N
 
 def _of_module(root: nn.Module, prefix: str, attributes: bool) -> Iterator[NamedTensor]:
     reshard(root)
+    fsdp1.reshard(fsdp1.units_of(root))
+    deepspeed.release_gathered(root)
     modules = list(walk(root, prefix))
     saved: list[tuple[str, torch.Tensor]] = []
     others: list[tuple[str, torch.Tensor]] = []
@@ -63,7 +66,7 @@ def _of_module(root: nn.Module, prefix: str, attributes: bool) -> Iterator[Named
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 (others if name in module._non_persistent_buffers_set else saved).append(
-                    (path + name, tensor)
+                    (path + name, deepspeed.partition_of(tensor))
                 )
     if attributes:
         others += [(name, container[key]) for name, (container, key) in Attributes(modules).tensors]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from changeover.arguments import seconds
 from changeover.errors import ChangeoverError
 from changeover.interrupts import held
-from changeover.memory import megatron
+from changeover.memory import deepspeed, fsdp1, megatron
 from changeover.memory.flat_gradients import FlatGradients
 from changeover.memory.gradients import Gradients, parameters_of
 from changeover.memory.named_tensors import named_tensors, storages_of
@@ -18,7 +18,7 @@ from changeover.memory.tag import Sleep, Tag, wake
 
 
 class Offload:
-    """The parts of a plain, DDP, FSDP2 or Megatron model that leave the GPU, for `connect` or for you.
+    """The parts of a plain, DDP, FSDP, DeepSpeed or Megatron model that leave the GPU.
 
     Args:
         model: an nn.Module, a Megatron model's chunks, or a mapping of names to tensors.
@@ -43,10 +43,13 @@ class Offload:
         chunks = megatron.chunks_of(model)
         if not chunks and not isinstance(model, nn.Module | Mapping):
             raise ChangeoverError(f"can't offload a {type(model).__name__}; give an nn.Module")
-        self._model, self._optimizers = model, optimizers_in(optimizer)
+        zero = deepspeed.wrappers_of(model)  # its gradients are DeepSpeed's to drop
+        self._model = model
+        self._optimizers = list(dict.fromkeys(optimizers_in(optimizer) + optimizers_in(zero)))
         self._with_parameters, self._with_state = bool(parameters), bool(optimizer_state)
-        self._gradients = Gradients(self._optimizers) if gradients else None
-        self._flat = FlatGradients(chunks, self._optimizers) if gradients and chunks else None
+        self._gradients = Gradients(self._optimizers) if gradients and not zero else None
+        flat: Any = chunks or (zero and [model])
+        self._flat = FlatGradients(flat, self._optimizers) if gradients and flat else None
         timeout, name = seconds("timeout", timeout), type(chunks[0] if chunks else model).__name__
         self._buffers = Tag(f"the offloaded gradient buffers of {name}", timeout)
         self._weights = Tag(f"the offloaded parameters of {name}", timeout)
@@ -83,18 +86,21 @@ class Offload:
         if not self._weights.asleep:
             megatron.finish_gathers(self._model)
         if self._flat is not None and not self._buffers.asleep:
-            self._flat.gather(megatron.gradient_buffers(self._model), self._buffers)
+            buffers = megatron.gradient_buffers(self._model) + deepspeed.gradient_buffers(self._model)
+            self._flat.gather(buffers, self._buffers)
         weights = [named.tensor for named in named_tensors(self._model, attributes=False)]
         stepped = {id(p): p for optimizer in self._optimizers for p in parameters_of(optimizer)}
-        live = []
+        live = deepspeed.accumulated_gradients(self._model) if self._flat else []
         if self._gradients is not None:
             trainable = {id(w): w for w in weights if w.requires_grad and w.is_leaf} | stepped
             live = self._gradients.drop_dead(trainable.values())
+            fsdp1.drop_flat_gradients(self._model)
         own = {storage._cdata: storage for storage in _on_device(weights)}
         if self._with_parameters and not self._weights.asleep:
             trained = [
                 *(p for p in stepped.values() if p.requires_grad),
                 *filter(megatron.is_trained, weights),
+                *deepspeed.trained_weights(self._model),
             ]
             self._weights.adopt((s for s in _on_device(trained) if s._cdata in own), keep=True)
             self._weights.adopt(own.values(), keep=True, frozen=True)
@@ -103,7 +109,8 @@ class Offload:
             self._state.adopt(_on_device(named.tensor for named in state), keep=True)
             self._state.adopt(_on_device(live), keep=True)
             # An optimizer may have master copies that the model doesn't. No sync reads those.
-            masters = _on_device(stepped.values() if self._with_state else ())
+            copies = [*stepped.values(), *deepspeed.master_weights(self._model)]
+            masters = _on_device(copies if self._with_state else ())
             self._state.adopt((storage for storage in masters if storage._cdata not in own), keep=True)
 
     def _close(self) -> None:
@@ -121,11 +128,13 @@ def wake_all(offloads: Sequence[Offload]) -> None:
 
 
 def unwrapped(value: Any) -> list[Any]:
-    """The optimizers that do the stepping inside Megatron's or Accelerate's. Anything else is left alone."""
-    if (inner := megatron.inner_optimizers(value)) is not None:
-        return inner
+    """The optimizers that step inside Megatron's, DeepSpeed's or Accelerate's, or else the value itself."""
+    for trainer in (megatron, deepspeed):
+        if (inner := trainer.inner_optimizers(value)) is not None:
+            return inner
     within = vars(value).get("optimizer") if isinstance(value, Optimizer) else None
-    return unwrapped(within) if isinstance(within, Optimizer) else [value]
+    wraps = isinstance(within, Optimizer) or deepspeed.inner_optimizers(within) is not None
+    return unwrapped(within) if wraps else [value]
 
 
 def optimizers_in(value: Any) -> list[Optimizer]:
@@ -136,7 +145,8 @@ def optimizers_in(value: Any) -> list[Optimizer]:
     for one in found:
         if not isinstance(one, Optimizer):
             raise ChangeoverError(
-                f"optimizer is a {type(one).__name__}; give one of torch's or Megatron's, or a list of them"
+                f"optimizer is a {type(one).__name__}; give one of torch's, Megatron's or DeepSpeed's, or a "
+                "list of them"
             )
     return found
 
