@@ -17,7 +17,8 @@ from torch import nn
 from changeover.errors import UnsupportedError
 from changeover.layout.attributes import Slot
 from changeover.layout.boxes import Shape, Strides, dense_strides, whole
-from changeover.layout.inventory import Entry, Inventory, is_dtensor
+from changeover.layout.flat import FlatEntry, by_slot
+from changeover.layout.inventory import Entry, Inventory, is_dtensor, walk
 from changeover.layout.records import WIDE, Delta, Layout, Piece, Region, View
 
 
@@ -50,11 +51,13 @@ class Adapters:
         self._inventory, devices = inventory, dict.fromkeys(buffer.device for buffer in inventory.buffers)
         self.buffers = {device: len(inventory.buffers) + n for n, device in enumerate(devices)}
         """The number of each device's buffer of factors."""
-        self._entries = {(id(entry.container), entry.key): entry for entry in inventory.entries}
+        self._entries, declared = by_slot(inventory), defaultdict(list)
+        for (container, key), entry in self._entries.items():
+            declared[container].append((key, entry))
         self._base = [
-            replace(self._entries[id(entry.container), entry.key], name=entry.name)
-            for entry in Inventory(bare, ["*"]).entries
-            if (id(entry.container), entry.key) in self._entries
+            replace(entry, name=f"{prefix}{key}")
+            for prefix, module in walk(bare)
+            for key, entry in (*declared[id(module._parameters)], *declared[id(module._buffers)])
         ]
         self.factors: dict[torch.device, Factors] = defaultdict(Factors)
         self._deltas: dict[str, Delta] = {}
@@ -66,7 +69,9 @@ class Adapters:
                 raise UnsupportedError(
                     f"{name} has an adapter, but is no plain parameter; make it one", tensors=[name]
                 )
-            alike[self._device(by_name[name]), *_sharded_along(terms)].append(name)
+            entries = [self._entries[id(held), key] for term in terms for held, key in (term.a, term.b)]
+            along = dict.fromkeys(one for entry in entries for one in _sharded_along(entry))
+            alike[self._device(by_name[name]), *along].append(name)
         for (device, *dimensions), names in alike.items():
             factors = self.factors[device]
             start = factors.length
@@ -170,12 +175,12 @@ class Adapters:
             for (_, count, _), stride in zip(piece.box, piece.view.strides, strict=True)
         ]
         last = [
-            first + sum((run[1] - 1) * walk[axis] for run, walk in zip(piece.box, walks, strict=True))
+            first + sum((run[1] - 1) * along[axis] for run, along in zip(piece.box, walks, strict=True))
             for axis, first in enumerate(index)
         ]
 
         def followed(view: View, origin: list[int]) -> View:
-            steps = (*(_offset(walk, view.strides) for walk in walks), *view.strides[len(units) :])
+            steps = (*(_offset(along, view.strides) for along in walks), *view.strides[len(units) :])
             return View(view.buffer, view.dtype, view.offset + _offset(origin, view.strides), steps)
 
         left, right = followed(delta.left, index), followed(delta.right, index)
@@ -198,12 +203,14 @@ def _offset(index: list[int], strides: Strides) -> int:
     return sum(map(mul, index, strides))
 
 
-def _sharded_along(terms: list[Term]) -> list[tuple[Any, int]]:
-    tensors = (held[key] for term in terms for held, key in (term.a, term.b))
-    found = (
+def _sharded_along(entry: Entry) -> list[tuple[Any, int]]:
+    """Each mesh and dimension along which other ranks hold other parts of a tensor."""
+    if isinstance(entry, FlatEntry):
+        return [] if entry.shard.mesh is None else [(entry.shard.mesh, 0)]
+    if not is_dtensor(tensor := entry.container[entry.key]):
+        return []
+    return [
         (tensor.device_mesh, dimension)
-        for tensor in filter(is_dtensor, tensors)
         for dimension, placement in enumerate(tensor.placements)
         if not placement.is_replicate() and tensor.device_mesh.size(dimension) > 1
-    )
-    return list(dict.fromkeys(found))
+    ]

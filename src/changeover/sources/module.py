@@ -2,17 +2,21 @@
 model goes under the names of its checkpoint."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from torch import nn
 
-from changeover.layout.inventory import Holder, Inventory, reshard
+from changeover.layout.inventory import Holder, Inventory, reshard, unwrap
 from changeover.layout.records import Layout
 from changeover.sources.base import Source, open_source
 from changeover.sources.shards import Shards
 from changeover.tracing.conversion import converted_layout
 from changeover.tracing.transformers import conversions
 from changeover.tracing.transformers_tp import place_shards
+
+_VALUE_HEADS = [("pretrained_model", "v_head"), ("policy", "value_model")]
+"""What TRL's two wrappers for PPO call the policy, and the part that estimates values."""
 
 
 class ModuleSource(Source):
@@ -28,12 +32,25 @@ class ModuleSource(Source):
 
     def learn(self) -> Shards:
         reshard(self.model)
-        # A module may have been changed in place since it was opened, as by adding adapters.
-        source = cast(ModuleSource, open_source(self.model, None, self.ignore, among=ModuleSource))
-        return source.shards(place_shards(self.model, Inventory(self.model, self.ignore), self.ignore))
+        inventory = place_shards(self.model, Inventory(self.model, self.ignore), self.ignore)
+        return module_shards(self.model, inventory, self.ignore)
 
     def shards(self, inventory: Inventory) -> Shards:
         return Shards(inventory, self.layout(inventory), self.ignore, plain_is_whole=True)
+
+
+def module_shards(model: Holder, inventory: Inventory, ignore: Sequence[str]) -> Shards:
+    """From a model's inventory, however it is sharded. A value head is left out, since no engine has one."""
+    while isinstance(model, nn.Module) and (name := _policy_in(unwrap(model))) is not None:
+        model, prefix = unwrap(model).get_submodule(name), f"{name}."
+        inner = [entry for entry in inventory.entries if entry.name.startswith(prefix)]
+        inventory = inventory.with_entries([replace(e, name=e.name.removeprefix(prefix)) for e in inner])
+    # It may have been changed in place since it was opened, as by adding adapters.
+    return cast(ModuleSource, open_source(model, None, ignore, among=ModuleSource)).shards(inventory)
+
+
+def _policy_in(module: nn.Module) -> str | None:
+    return next((policy for policy, value in _VALUE_HEADS if {policy, value} <= module._modules.keys()), None)
 
 
 def checkpoint_layout(holder: Holder, inventory: Inventory) -> Layout:

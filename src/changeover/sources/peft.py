@@ -13,6 +13,7 @@ from torch import nn
 from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.formats.lora import Adapters, Term
 from changeover.layout.attributes import Slot
+from changeover.layout.flat import by_slot
 from changeover.layout.inventory import Inventory, unwrap
 from changeover.sources.base import Source
 from changeover.sources.module import ModuleSource, checkpoint_layout
@@ -31,7 +32,7 @@ class PeftSource(ModuleSource):
         return cls(model, ignore) if any(isinstance(module, theirs) for module in model.modules()) else None
 
     def shards(self, inventory: Inventory) -> Shards:
-        peeled = Peeled(self.model)
+        peeled = Peeled(self.model, inventory)
         adapters = Adapters(peeled.bare, peeled.terms, inventory)
         layout = adapters.layout(partial(checkpoint_layout, peeled.bare))
         return Shards(
@@ -42,7 +43,8 @@ class PeftSource(ModuleSource):
 class Peeled:
     """A PEFT model as the model inside it, and the adapters that its forward pass adds."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, inventory: Inventory) -> None:
+        self._entries = by_slot(inventory)
         self.terms: dict[str, list[Term]] = {}
         """By the parameter's name in `bare`."""
         self._peft: Any = sys.modules["peft"]
@@ -131,8 +133,12 @@ class Peeled:
                     (unwrap(held[adapter])._parameters, "weight") for held in (layer.lora_A, layer.lora_B)
                 )
                 transposed = layer.fan_in_fan_out
-            if kind is lora.ParamWrapper and layer.get_param().dim() == 3:
-                transposed = not getattr(layer, "_did_swap_in_out_features", False)
+            if kind is lora.ParamWrapper:  # the parameter itself may have been flattened
+                base = self._entries.get(
+                    (id(unwrap(layer.get_base_layer())._parameters), layer.parameter_name)
+                )
+                if base is not None and len(base.shape) == 3:
+                    transposed = not getattr(layer, "_did_swap_in_out_features", False)
             parameter = prefix + (layer.parameter_name if kind is lora.ParamWrapper else "weight")
             self.terms.setdefault(parameter, []).append(Term(a, b, float(layer.scaling[adapter]), transposed))
 

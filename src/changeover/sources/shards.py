@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from changeover.formats.lora import Adapters
+from changeover.layout.flat import is_trained
 from changeover.layout.inventory import Inventory, is_dtensor, matches, reshard
 from changeover.layout.records import Layout, Piece, Region
 from changeover.layout.watch import Watch
@@ -64,7 +65,7 @@ class Shards:
         """Those of an adapted model's tensors that may well not change. Only their digests can say so."""
         if not self.factor_buffers:
             return []
-        trained = {e.local.view.buffer for e in self.inventory.entries if e.container[e.key].requires_grad}
+        trained = {e.local.view.buffer for e in self.inventory.entries if is_trained(e)}
         moving = {p.tensor for p in self.layout.pieces if p.delta or p.view.buffer in trained}
         return [piece for piece in self.layout.pieces if piece.tensor not in moving]
 

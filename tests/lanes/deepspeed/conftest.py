@@ -1,0 +1,3 @@
+from tests.support.processes import preload
+
+preload("tests.lanes.deepspeed.trainers")
