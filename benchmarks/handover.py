@@ -2,6 +2,9 @@
 
 A real loop: a transformers model with float32 weights and AdamW trains between rollouts of a LocalEngine, in
 bfloat16, whose KV cache takes most of the card. It fails unless every step is exact.
+
+The stall is the time to enter and leave a rollout, and whatever the training step after it takes beyond the
+time of one that follows another.
 """
 
 import argparse
@@ -19,11 +22,15 @@ import transformers
 import changeover
 from benchmarks import picture, verl_handover
 from benchmarks.memory import timed
+from benchmarks.peers import synchronize
 from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.command import job_for
 from changeover.sync.timeline import resident_bytes
 
 PROMPTS = [list(range(100, 132)), list(range(500, 532))]
+CACHE_SHARE = 0.75
+ACTIVATIONS = 1 << 30
+"""What the engine takes beside its weights and its cache."""
 
 
 def save_zeros(blueprint, folder):
@@ -57,12 +64,18 @@ def pinned_rates(device):
 
 
 def learn(model, optimizer):
-    ids = torch.randint(1000, (2, 64), device=model.device)
-    optimizer.zero_grad()
-    with torch.autocast("cuda", torch.bfloat16, enabled=model.device.type == "cuda"):
-        loss = model(ids, labels=ids).loss
-    loss.backward()
+    """Log-probabilities, and then an update in micro-batches."""
+    on_gpu = model.device.type == "cuda"
+    batches = torch.randint(1000, (6, 8, 192) if on_gpu else (2, 2, 16), device=model.device)
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+        for ids in batches:
+            model(ids, use_cache=False).logits.logsumexp(-1)
+    for ids in batches:
+        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
     optimizer.step()
+    optimizer.zero_grad()
 
 
 def state(model, optimizer):
@@ -85,40 +98,40 @@ def first_logprobs(model):
     return logits.float().log_softmax(-1).cpu()
 
 
-def ours(model, optimizer, folder, steps, drawing):
-    rows = []
-    with (
-        changeover.LocalEngine(folder, device=model.device.type, dtype="bfloat16") as engine,
-        changeover.connect(model, engine, optimizer=optimizer) as link,
-    ):
-        for step in range(steps + 2):  # the first pins memory and plans, and the last is watched
-            learn(model, optimizer)
+def ours(model, optimizer, engine, steps, leave_free, drawing):
+    """For each step, the milliseconds to enter, to leave and to train, and the report. Then the peak
+    memory."""
+    rows, samples, stop = [], [], threading.Event()
+    watcher = threading.Thread(target=watch, args=(samples, stop))
+    with changeover.connect(model, engine, optimizer=optimizer, leave_free=leave_free) as link:
+        learn(model, optimizer)
+        for step in range(steps + 2):  # the first plans, and the last is watched
             expected, before = first_logprobs(model), digest(state(model, optimizer))
-            samples, stop = [], threading.Event()
-            watcher = threading.Thread(target=watch, args=(samples, stop))
             if step > steps:
                 watcher.start()
             start = time.perf_counter()
             with link.rollout() as report:
                 entered = time.perf_counter()
-                completions = engine.generate(PROMPTS, max_new_tokens=16, seed=step)
+                completions = engine.generate(PROMPTS, max_new_tokens=4, seed=step)
                 leaving = time.perf_counter()
-            rows.append((1000 * (entered - start), 1000 * (time.perf_counter() - leaving), report))
-            stop.set()
+            left = time.perf_counter()
+            assert step <= steps or digest(state(model, optimizer)) == before, "the trainer has changed"
+            learn(model, optimizer)
+            synchronize()
+            times = (entered - start, left - leaving, time.perf_counter() - left)
+            rows.append((*(1000 * seconds for seconds in times), report))
             gap = max(
                 abs(row[c.tokens[0]] - c.logprobs[0]) for row, c in zip(expected, completions, strict=True)
             )
-            intact = digest(state(model, optimizer)) == before
-            times = "  ".join(f"{phase.name} {1000 * phase.seconds:.0f}" for phase in report.phases)
-            print(
-                f"step {step}: gap {gap:.1e}, trainer {'intact' if intact else 'CHANGED'}; {times}",
-                flush=True,
-            )
-            assert intact and gap < 1e-5 and set(report.routes) == {"direct"}
+            phases = "  ".join(f"{phase.name} {1000 * phase.seconds:.0f}" for phase in report.phases)
+            print(f"step {step}: gap {gap:.1e}; {phases}  train {rows[-1][2]:.0f}", flush=True)
+            assert gap < 1e-5 and set(report.routes) == {"direct"}
+        stop.set()
         watcher.join()
     if drawing:
-        picture.draw(samples, report.phases, drawing)
-    return rows
+        end = report.phases[-1].start + report.phases[-1].seconds
+        picture.draw([sample for sample in samples if sample[0] <= end], report.phases, drawing)
+    return rows[:-1], max(nbytes for _, nbytes in samples)
 
 
 def watch(samples, stop):
@@ -142,43 +155,46 @@ def main():
         config = copy.deepcopy(blueprint.module.config)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    total = torch.cuda.mem_get_info()[1] if device.type == "cuda" else 1 << 28
+    cache, results = int(CACHE_SHARE * total), {}
     with tempfile.TemporaryDirectory() as folder:
         weights = save_zeros(blueprint, folder)
-        first, *rows, _ = ours(model, optimizer, folder, args.steps, args.picture)
+        room = weights + cache + ACTIVATIONS if device.type == "cuda" else 1
+        options = {"device": device.type, "dtype": "bfloat16", "kv_cache_bytes": cache}
+        with changeover.LocalEngine(folder, **options) as engine:
+            engine.sleep()
+            for name, leave_free in {"changeover, leave_free": room, "changeover": None}.items():
+                drawing = None if leave_free else args.picture
+                results[name] = ours(model, optimizer, engine, args.steps, leave_free, drawing)
+    alone = statistics.median(timed(lambda: learn(model, optimizer)) for _ in range(3))
 
-    nbytes, metrics = sum(tensor.nbytes for tensor in state(model, optimizer)), rows[-1][2].metrics("")
-    cache = metrics["resident_bytes/wake_cache"] - metrics["resident_bytes/offload_weights"]
+    nbytes = sum(tensor.nbytes for tensor in state(model, optimizer))
     floor = nbytes / down + nbytes / up + weights / within
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-    card = f" on a card of {torch.cuda.mem_get_info()[1] / 1e9:.1f}" if device.type == "cuda" else ""
     print(
-        f"\n{where}. Trainer {nbytes / 1e9:.1f} + weights {weights / 1e9:.1f} + KV {cache / 1e9:.1f} GB{card}"
+        f"\n{where}, {total / 1e9:.1f} GB. Trainer {nbytes / 1e9:.1f}, weights {weights / 1e9:.1f}, ", end=""
     )
-    print(f"Pinned copies: {down / 1e6:.1f} GB/s down, {up / 1e6:.1f} up. Floor {floor:.0f} ms")
-    print(f"The first hand-over takes {(first[0] + first[1]) / 1000:.1f} s")
+    print(f"KV {cache / 1e9:.1f}, leave_free {room / 1e9:.1f}. A training step takes {alone:.0f} ms")
+    print(f"Pinned copies: {down / 1e6:.1f} GB/s down, {up / 1e6:.1f} up. Floor {floor:.0f} ms\n")
 
-    offload = changeover.Offload(model, optimizer)
-    _, *times = [(timed(offload.sleep), timed(offload.wake)) for _ in range(4)]
-    out, back = map(statistics.median, zip(*times, strict=True))
-    print(f"Offload {out:.0f} ms, {nbytes / down / out:.1%} of the pinned rate; ", end="")
-    print(f"reload {back:.0f} ms, {nbytes / up / back:.1%}\n")
-    del offload
+    def show(name, rows, peak=None):
+        first, *rest = [
+            (enter, leave, train - alone, enter + leave + train - alone) for enter, leave, train, *_ in rows
+        ]
+        *parts, stall = map(statistics.median, zip(*rest, strict=True))
+        figures = "".join(f"{figure:10.0f}" for figure in (*parts, stall))
+        memory = f"{peak / 1e9:10.1f}" if peak else ""
+        print(f"{name:38}{figures}{stall / floor:10.2f}{first[-1] / 1000:10.1f}{memory}", flush=True)
 
-    def show(name, rows):
-        enter, leave, both = map(
-            statistics.median, zip(*((r[0], r[1], r[0] + r[1]) for r in rows), strict=True)
-        )
-        print(f"{name:38}{enter:10.0f}{leave:10.0f}{both:10.0f}{both / floor:10.2f}", flush=True)
-
-    print(f"{'':38}{'in ms':>10}{'out ms':>10}{'both ms':>10}{'x floor':>10}")
-    show("changeover, verified", rows)
+    heads = ("in ms", "out ms", "later ms", "stall ms", "x floor", "first s", "peak GB")
+    print(" " * 38 + "".join(f"{head:>10}" for head in heads))
+    for name, result in results.items():
+        show(name, *result)
     if not args.alone:
-        with verl_handover.hand_overs(job, model, optimizer, max(int(cache), 1)) as (enter, leave):
-            rows = []
-            for _ in range(args.steps + 1):
-                learn(model, optimizer)
-                rows.append((timed(lambda: (optimizer.zero_grad(), enter())), timed(leave)))
-        show("verl's code with torch_memory_saver", rows[1:])
+        with verl_handover.hand_overs(job, model, optimizer, cache) as (enter, leave):
+            steps = (enter, leave, lambda: learn(model, optimizer))
+            rows = [tuple(map(timed, steps)) for _ in range(args.steps + 1)]
+        show("verl's code with torch_memory_saver", rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import changeover
-from changeover.memory import tag
+from changeover.memory import room, tag
+from changeover.memory.host_chunk import HostChunk
+from changeover.sync import offloader
 from tests.engines.tiny_checkpoints import (
     PROMPTS,
     VOCABULARY,
@@ -73,8 +75,9 @@ def gathered(model):
     return whole
 
 
+@pytest.mark.parametrize("leave_free", [None, 1], ids=["at once", "in the background"])
 @pytest.mark.parametrize("ranks", [1, 2], ids=["plain", "FSDP2"])
-def test_training_is_bit_identical_with_a_hand_over_every_step(folder, device, ranks):
+def test_training_is_bit_identical_with_a_hand_over_every_step(folder, device, ranks, leave_free):
     def build(seed):
         model = random_model("dense", seed).to(device)
         if ranks > 1:
@@ -91,7 +94,8 @@ def test_training_is_bit_identical_with_a_hand_over_every_step(folder, device, r
         for handing_over in (True, False):
             actor, critic, (reference, _) = build(1), build(2), build(3)
             if handing_over:
-                link = changeover.connect(actor[0], engine, optimizer=actor[1], offload=[reference, *critic])
+                options = {"offload": [reference, *critic], "leave_free": leave_free}
+                link = changeover.connect(actor[0], engine, optimizer=actor[1], **options)
             for step in range(5):
                 if handing_over:
                     whole = gathered(actor[0])
@@ -110,6 +114,37 @@ def test_training_is_bit_identical_with_a_hand_over_every_step(folder, device, r
         return len(results[0][0])
 
     assert run(Side(train, ranks)) == [[4 * 20] * ranks]
+
+
+def test_only_what_does_not_fit_leaves_and_what_stays_keeps_its_mapping(engine, monkeypatch):
+    model = random_model("dense", 1)
+    optimizer, nbytes = torch.optim.AdamW(model.parameters(), lr=0.01), 4 * model.num_parameters()
+    learn(model, optimizer, 0)
+    monkeypatch.setattr(tag, "CHUNK_BYTES", nbytes // 4)
+    lent, descriptor = [], HostChunk.descriptor
+    monkeypatch.setattr(HostChunk, "descriptor", lambda chunk: (lent.append(chunk), descriptor(chunk))[1])
+    with changeover.connect(model, engine, optimizer=optimizer, leave_free=1 << 30) as link:
+        # In models' sizes: what is lacking, whether the weights stay, and whether they are mapped anew.
+        steps = [(0, True, True), (1, True, False), (1.5, True, False), (4, False, False), (0, True, True)]
+        for step, (lacking, stay, mapped) in enumerate([*steps, (1, True, False)]):
+            for module in (room, offloader):
+                monkeypatch.setattr(module, "memory", lambda _, n=lacking: ((1 << 30) - n * nbytes, 1 << 31))
+            learn(model, optimizer, step)
+            twin, before = copy.deepcopy(model), state_of(model, optimizer)
+            lent.clear()
+            with saves() as copied, link.rollout() as report:
+                assert serves(engine, twin) and is_offloaded(model) != stay
+            assert (report.planned, set(report.routes), bool(lent)) == (step == 0, {"direct"}, mapped)
+            assert min(lacking, 3) - 0.2 <= sum(copied) / nbytes <= lacking + 0.5
+            assert_same(state_of(model, optimizer), before)
+
+
+@pytest.mark.parametrize("value", [-0.1, 80, True, "60GB", float("nan")])
+def test_leave_free_is_a_share_or_bytes(engine, value):
+    with fails("leave_free is", "share of the GPU"):
+        changeover.connect(random_model("dense"), engine, offload=[], leave_free=value)
+    with fails("leave_free is for a hand-over"):
+        changeover.connect(random_model("dense"), engine, leave_free=0.5)
 
 
 def test_without_optimizer_or_offload_both_sides_stay(engine):

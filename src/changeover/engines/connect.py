@@ -29,6 +29,7 @@ def connect(
     staging_bytes: int | None = None,
     group: Any = None,
     nonfinite: Literal["warn", "refuse"] = "warn",
+    leave_free: float | None = None,
 ) -> Link:
     """Link a trainer's `model` to its engines. Nothing moves until the first sync or rollout.
 
@@ -46,7 +47,9 @@ def connect(
     A token in CHANGEOVER_TOKEN is told to nobody: each process reads its own.
 
     Give `optimizer`, the model's, or `offload`, and each rollout hands the GPU's memory over. `offload` lists
-    the other models and optimizers that must leave the GPU; it may be empty.
+    the other models and optimizers that must leave the GPU; it may be empty. With `leave_free`, in bytes or
+    as a share of the GPU, only as much leaves as it takes to have that much free for the engine, and it comes
+    back while training already runs.
     """
     return Link(
         model,
@@ -58,6 +61,7 @@ def connect(
         address=address,
         token=token,
         group=group,
+        leave_free=leave_free,
         verify=verify,
         nonfinite=nonfinite,
         ignore=ignore,

@@ -142,10 +142,11 @@ def run_tiles(
         starts += tl.load(entry + 10).to(tl.int32)
         if TRANSPOSED or WIDTH == 1:
             total = share(words, starts, counts, False)
-        elif (tile + 1) * HEIGHT <= rows * columns:  # without masks, the hash keeps up with the memory
-            total = share(words, starts, True, True)
         else:
-            total = share(words, starts, counts, True)
+            # Masks would slow the hash below the memory's speed, so a last tile takes its padding out again.
+            total = share(words, starts, True, True)
+            if (tile + 1) * HEIGHT > rows * columns:
+                total -= share(tl.zeros_like(words), starts, ~counts, True)
         tl.atomic_add(totals, total.to(tl.int64, bitcast=True), sem="relaxed")
         if not STORE:
             _flag(totals + 1, words, tl.load(entry + 11).to(tl.uint32))

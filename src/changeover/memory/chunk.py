@@ -23,7 +23,11 @@ class NoRoom(ChangeoverError):
 
 class Chunk(ABC):
     """It starts awake. Sleep is `save` if its contents are kept, then `sleep`. Waking is `claim`, then
-    `acquire`; if either raises, `unclaim` leaves it as it was."""
+    `acquire`; if either raises, `unclaim` leaves it as it was. To wake in the background, put `prefetch`
+    between the two, and wait until it is `settled`."""
+
+    needs_buffer = False
+    """Its next `save` takes one from `spares`."""
 
     def __init__(self, device: torch.device, address: int, nbytes: int, keep: bool) -> None:
         self.device, self.address, self.nbytes = device, address, nbytes
@@ -40,8 +44,13 @@ class Chunk(ABC):
         """What `losses_so_far` became when its contents were last dropped."""
         self.owner: Callable[[], Any] = lambda: None
         """A weak reference to its tag."""
-        self.spares: list[Any] = []
-        """Host buffers that have outlived their chunks. Its tag's chunks share the list."""
+        self.spares: Any = None
+        """Its tag's host buffers."""
+        self.stays = False
+        """The hand-over that is under way leaves it in place, so an engine may keep it mapped."""
+        self.mapped_elsewhere = False
+        """An engine has done so. Its sleep would free nothing before the next sync."""
+        self.sleeps = 0
         self._pid = os.getpid()
         _registry.add(self)
 
@@ -62,6 +71,9 @@ class Chunk(ABC):
 
     def unclaim(self) -> None:  # noqa: B027
         pass
+
+    def prefetch(self) -> None:  # noqa: B027
+        """Start copying back what was kept. Its tensors go on showing the copy on the host."""
 
     @abstractmethod
     def acquire(self) -> None:
@@ -95,6 +107,7 @@ class Chunk(ABC):
         _registry.publish()
 
     def sleep(self) -> None:
+        self.sleeps += 1
         if not self.keep:
             _registry.losses += 1
             self.lost_at = _registry.losses

@@ -69,6 +69,12 @@ def current(device: torch.device) -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
+@cache
+def copy_stream(device: torch.device) -> int:
+    """One for each GPU, so that transfers end in the order in which they were asked for."""
+    return int(call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
 def memory(device: torch.device) -> tuple[int, int]:
     """The bytes that are free on a GPU, whichever process would ask, and all its bytes."""
     with current(device):

@@ -2,26 +2,18 @@
 
 import contextlib
 import os
-import weakref
-from functools import cache
 from typing import Any
 
 import torch
 
-from changeover.errors import ChangeoverError
 from changeover.layout.records import storage_at
 from changeover.memory import cuda, swap, virtual
 from changeover.memory.chunk import Chunk, NoRoom, round_up
+from changeover.memory.pinned import Pinned
 
 _PIECE_BYTES = 2 << 30
 """Large scratch, such as a KV cache, is made of allocations of this size. The driver wipes each as a whole
 when it is freed, and whoever needs any of that memory has to wait."""
-
-
-@cache
-def _copy_stream(device: torch.device) -> int:
-    """One for each GPU, so that transfers end in the order in which they were asked for."""
-    return int(cuda.call("cuStreamCreate", cuda.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
 def _pull(device: torch.device, target: int, source: int, nbytes: int) -> None:
@@ -34,55 +26,9 @@ def _pull(device: torch.device, target: int, source: int, nbytes: int) -> None:
     # Leaving a stream selects the device of the one before, which on a new thread opens a context on GPU 0.
     with (
         torch.cuda.device(device),
-        torch.cuda.stream(torch.cuda.ExternalStream(_copy_stream(device), device)),
+        torch.cuda.stream(torch.cuda.ExternalStream(cuda.copy_stream(device), device)),
     ):
         torch.bitwise_or(words, 0, out=into)
-
-
-class _Backup:
-    """Pinned host memory, which kernels can use too. Virtual memory pins twice as fast as the older call."""
-
-    def __init__(self, device: torch.device, nbytes: int) -> None:
-        self.device, self.nbytes = device, nbytes
-        self.handle: Any = None
-        try:
-            self._pin_virtual()
-        except (cuda.DriverError, AttributeError):  # before CUDA 12.2, without NUMA, or that node is full
-            try:
-                self.address = int(cuda.call("cuMemHostAlloc", nbytes, 0))
-            except cuda.DriverError as error:
-                raise ChangeoverError(
-                    f"can't pin {nbytes >> 20} MiB of host memory to keep a GPU's contents in ({error}); "
-                    "free some host memory, or offload less"
-                ) from error
-        finalizer = weakref.finalize(self, _unpin, os.getpid(), device, self.address, nbytes, self.handle)
-        finalizer.atexit = False
-        _pull(device, self.address, self.address, 512)  # load the kernel now: a wake may leave no room to
-
-    def _pin_virtual(self) -> None:
-        with contextlib.ExitStack() as undo:
-            handle = virtual.create(self.device, self.nbytes, on_host=True)
-            undo.callback(virtual.release, handle)
-            self.address = virtual.reserve(self.nbytes)
-            undo.callback(virtual.unreserve, self.address, self.nbytes)
-            virtual.map_at(self.device, self.address, self.nbytes, handle)
-            with contextlib.suppress(cuda.DriverError):
-                virtual.open_to_host(self.device, self.address, self.nbytes)
-            self.handle = handle
-            undo.pop_all()
-
-
-def _unpin(pid: int, device: torch.device, address: int, nbytes: int, handle: Any) -> None:
-    if os.getpid() != pid:
-        return
-    with contextlib.suppress(cuda.DriverError), cuda.current(device):
-        cuda.call("cuStreamSynchronize", _copy_stream(device))
-        if handle is None:
-            cuda.call("cuMemFreeHost", address)
-        else:
-            virtual.unmap(address, nbytes)
-            virtual.unreserve(address, nbytes)
-            virtual.release(handle)
 
 
 def _create(device: torch.device, nbytes: int) -> Any:
@@ -107,7 +53,7 @@ class GpuChunk(Chunk):
         self._mapped = 0
         """How many of the pieces are."""
         self._fd: int | None = None
-        self._backup: _Backup | None = None
+        self._backup: Pinned | None = None
         self._fence: cuda.Fence | None = None
         with cuda.current(device), contextlib.ExitStack() as undo:
             self.address = virtual.reserve(self.nbytes)
@@ -119,15 +65,18 @@ class GpuChunk(Chunk):
         super().__init__(device, self.address, self.nbytes, keep)
         self.shareable = virtual.can_share(device.index) and len(self._pieces) == 1
 
+    @property
+    def needs_buffer(self) -> bool:  # type: ignore[override]
+        return self._backup is None
+
     def save(self) -> None:
         with cuda.current(self.device):
             if self._backup is None:
-                fits = [b for b in self.spares if (b.device, b.nbytes) == (self.device, self.nbytes)]
-                self._backup = fits[0] if fits else _Backup(self.device, self.nbytes)
-                if fits:
-                    self.spares.remove(self._backup)
+                self._backup = self.spares.take(self.device, self.nbytes)
+                # Load the kernel now: a wake may leave no room to.
+                _pull(self.device, self._backup.address, self._backup.address, 512)
             cuda.call(
-                "cuMemcpyAsync", self._backup.address, self.address, self.used, _copy_stream(self.device)
+                "cuMemcpyAsync", self._backup.address, self.address, self.used, cuda.copy_stream(self.device)
             )
             self._mark()
 
@@ -153,15 +102,25 @@ class GpuChunk(Chunk):
     def unclaim(self) -> None:
         with cuda.current(self.device):
             if self._mapped:  # an interrupted `acquire` may have begun a copy
-                cuda.call("cuStreamSynchronize", _copy_stream(self.device))
+                cuda.call("cuStreamSynchronize", cuda.copy_stream(self.device))
             self._let_go()
+
+    def prefetch(self) -> None:
+        """With a copy engine, which leaves the multiprocessors to the trainer."""
+        assert self._backup is not None
+        with cuda.current(self.device):
+            self._map()
+            stream = cuda.copy_stream(self.device)
+            cuda.call("cuMemcpyAsync", self.address, self._backup.address, self.used, stream)
+            self._mark()
 
     def acquire(self) -> None:
         with cuda.current(self.device):
-            self._map()
-            if self.keep and self._backup is not None:
-                _pull(self.device, self.address, self._backup.address, self.used)
-                self._mark()
+            if not self._mapped:
+                self._map()
+                if self.keep and self._backup is not None:
+                    _pull(self.device, self.address, self._backup.address, self.used)
+                    self._mark()
         self.awake = True
         if self.location != self.address:
             for storage in self._tenants():
@@ -191,7 +150,7 @@ class GpuChunk(Chunk):
 
     def _mark(self) -> None:
         self._fence = self._fence or cuda.Fence(self.device)
-        self._fence.record_on(_copy_stream(self.device))
+        self._fence.record_on(cuda.copy_stream(self.device))
 
     def _map(self) -> None:
         for (start, nbytes), handle in zip(self._pieces, self._handles, strict=True):
@@ -221,5 +180,5 @@ class GpuChunk(Chunk):
             self._let_go()
             virtual.unreserve(self.address, self.nbytes)
         if self._backup is not None and self.owner() is not None:
-            self.spares.append(self._backup)
+            self.spares.add(self._backup)
         self._backup = None

@@ -6,6 +6,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, cast
 
 import torch
@@ -23,6 +24,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def memory() -> tuple[int, int]:
+    """The bytes that the kernel could give without swapping, and all its bytes."""
+    figures = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(figures["MemAvailable:"]) << 10, int(figures["MemTotal:"]) << 10
 
 
 def memfd(nbytes: int) -> int:

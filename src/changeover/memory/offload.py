@@ -11,10 +11,16 @@ from changeover.arguments import seconds
 from changeover.errors import ChangeoverError
 from changeover.interrupts import held
 from changeover.memory import deepspeed, fsdp1, megatron
+from changeover.memory.arrivals import Arrivals, in_order
+from changeover.memory.chunk import Chunk, chunk_at
 from changeover.memory.flat_gradients import FlatGradients
 from changeover.memory.gradients import Gradients, parameters_of
 from changeover.memory.named_tensors import named_tensors, storages_of
+from changeover.memory.room import Room, memory
 from changeover.memory.tag import Sleep, Tag, wake
+
+_RESERVED = 0.05
+"""A guess at the share of a GPU that contexts and libraries keep."""
 
 
 class Offload:
@@ -54,6 +60,7 @@ class Offload:
         self._buffers = Tag(f"the offloaded gradient buffers of {name}", timeout)
         self._weights = Tag(f"the offloaded parameters of {name}", timeout)
         self._state = Tag(f"the offloaded optimizer state and gradients of {name}", timeout)
+        self._arrivals = Arrivals()
         self._join(object())
         if parameters:
             for module in [model, *(chunks or ())]:
@@ -61,17 +68,24 @@ class Offload:
         for one in self._optimizers if optimizer_state else ():
             self._state.watch(one)
 
-    @held()
     def sleep(self) -> None:
         """Move the chosen parts to the host, and give their memory and torch's cache back to the driver."""
-        self._gather()
-        empty_cache()
-        Sleep(self._tags).finish()
+        self._sleep(None)
 
     @held()
     def wake(self) -> None:
         """Bring them back. If there is no room they sleep on, and this can be called again."""
         wake_all([self])
+
+    @held()
+    def _sleep(self, room: Room | None) -> None:
+        """With `room`, only as much leaves as that needs, and nothing that an engine keeps mapped."""
+        self._gather()
+        empty_cache()
+        chunks = [chunk for tag in reversed(self._tags) for chunk in tag.chunks]
+        mapped = {chunk for chunk in chunks if chunk.mapped_elsewhere}
+        staying = mapped | room.staying(c for c in chunks if c not in mapped) if room else ()
+        Sleep(self._tags, staying).finish()
 
     @property
     def _tags(self) -> list[Tag]:
@@ -83,6 +97,7 @@ class Offload:
 
     def _gather(self) -> None:
         """Drop the dead gradients, and adopt whatever has appeared since the last sleep."""
+        self._arrivals.finish()
         if not self._weights.asleep:
             megatron.finish_gathers(self._model)
         if self._flat is not None and not self._buffers.asleep:
@@ -114,17 +129,62 @@ class Offload:
             self._state.adopt((storage for storage in masters if storage._cdata not in own), keep=True)
 
     def _close(self) -> None:
+        self._arrivals.finish()
         for part in (*self._tags, self._gradients, self._flat):
             if part is not None:
                 part.close()
 
 
-def wake_all(offloads: Sequence[Offload]) -> None:
-    wake([tag for offload in offloads for tag in reversed(offload._tags)])
+def pin_ahead(offloads: Sequence[Offload], room: Room | None) -> None:
+    """Start pinning what their first sleep will need, by a guess: Adam's state is twice its parameters."""
+    tags: list[tuple[Tag, list[torch.UntypedStorage]]] = []
+    seen: set[int] = set()
+    for offload in offloads if torch.cuda.is_initialized() else ():
+        weights = named_tensors(offload._model, attributes=False) if offload._with_parameters else []
+        own = {s._cdata: s for s in _on_device(one.tensor for one in weights) if not chunk_at(s.data_ptr())}
+        tags.append((offload._weights, [storage for key, storage in own.items() if key not in seen]))
+        seen |= own.keys()
+    for offload in offloads if tags else ():
+        state = []
+        for optimizer in offload._optimizers if offload._with_state else ():
+            tensors = [one.tensor for one in named_tensors(optimizer, attributes=False)]
+            moments = [p for p in parameters_of(optimizer) if p.requires_grad for _ in range(2)]
+            found = _on_device(tensors or (moments if "betas" in optimizer.defaults else []))
+            state += [s for s in found if not (tensors and chunk_at(s.data_ptr()))]
+        tags.append((offload._state, state))
+    for device in {storage.device for _, storages in tags for storage in storages}:
+        total = memory(device)[1]
+        may_stay = total * (1 - _RESERVED) - room.wanted(total) if room else 0
+        for tag, storages in tags:
+            sizes = [storage.nbytes() for storage in storages if storage.device == device]
+            may_stay -= tag.expect(device, sizes, may_stay)
+
+
+def wake_all(offloads: Sequence[Offload], *, in_background: bool = False) -> None:
+    later: list[Chunk] = []
+    for offload in offloads:
+        offload._arrivals.finish()
+        if in_background:
+            model = offload._model if offload._with_parameters else None
+            later += offload._arrivals.choose(offload._tags[::-1], _guardable(model), offload._optimizers)
+    try:
+        wake([tag for offload in offloads for tag in reversed(offload._tags)], in_order(later))
+    except BaseException:
+        for offload in offloads:
+            offload._arrivals.forget()
+        raise
+    for offload in offloads:
+        offload._arrivals.begin()
     for offload in offloads:
         for gradients in (offload._flat, offload._gradients):
             if gradients is not None:
                 gradients.bring_back()
+
+
+def _guardable(model: Any) -> nn.Module | None:
+    """The model, unless its trainer works on flat buffers behind its parameters."""
+    flat = megatron.chunks_of(model) or fsdp1.units_of(model) or deepspeed.wrappers_of(model)
+    return model if isinstance(model, nn.Module) and not flat else None
 
 
 def unwrapped(value: Any) -> list[Any]:

@@ -4,8 +4,9 @@ import logging
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,16 +16,18 @@ from changeover.errors import ChangeoverError, TimedOutError
 from changeover.kernels.program import Program, checksummer
 from changeover.layout.records import View, storage_at
 from changeover.memory import swap
-from changeover.memory.chunk import Chunk, NoRoom, chunk_at, round_up
+from changeover.memory.chunk import GRANULE, Chunk, NoRoom, chunk_at, round_up
 from changeover.memory.devices import Devices, identify
 from changeover.memory.gpu_chunk import GpuChunk
 from changeover.memory.host_chunk import HostChunk
+from changeover.memory.pinned import Spares
 from changeover.plan.copies import MAX_ELEMENTS, Copy
 
 CHUNK_BYTES = 1 << 30
 """Storages are packed into chunks of about this size. Smaller ones cost more driver calls; larger ones need
 more spare memory to adopt, and free nothing until more has been copied."""
 ALIGNMENT = 512
+T = TypeVar("T")
 _NOWHERE = np.zeros(0, dtype=np.int64)
 _log = logging.getLogger("changeover")
 
@@ -37,7 +40,7 @@ class Tag:
         """Offloads that sleep together have the same. One takes over the chunks of another group's."""
         self._warned = False
         self._chunks: list[Chunk] = []
-        self._spares: list[Any] = []
+        self._spares = Spares(timeout)
         self._summers: dict[Chunk, Program] = {}
         self._on_host: dict[Chunk, bytes] = {}
         """The checksums of the frozen chunks whose backups were up to date at the last wake."""
@@ -76,8 +79,17 @@ class Tag:
         for chunk, wanted in foreign.items():
             self._take_over(chunk, wanted)
         for device, found in strays.items():
-            for batch in _batches(found.values()):
+            for batch in _batches(found.values(), torch.UntypedStorage.nbytes):
                 self._fill(device, batch, keep, frozen)
+
+    def expect(self, device: torch.device, sizes: Iterable[int], staying: float) -> int:
+        """Start pinning buffers for storages of these sizes, which will be adopted in this order. The first
+        `staying` bytes need none. Returns the bytes of all."""
+        totals = [sum(round_up(size, ALIGNMENT) for size in batch) for batch in _batches(sizes, int)]
+        leaving = (total for total, end in zip(totals, accumulate(totals), strict=True) if end > staying)
+        # Storages that weren't foreseen, such as step counts, may join a chunk.
+        self._spares.prepare(device, (total + GRANULE for total in leaving))
+        return sum(totals)
 
     def watch(self, user: object) -> None:
         """Have a module or an optimizer speak up if it is run while this tag sleeps."""
@@ -169,23 +181,30 @@ class Sleep:
     """Making one starts the copies to the host, and changes nothing else. Until a tag has been finished, its
     memory may be read, and must not be written."""
 
-    def __init__(self, tags: Sequence[Tag]) -> None:
-        self._due = {tag: [chunk for chunk in tag.chunks if chunk.awake] for tag in tags}
+    def __init__(self, tags: Sequence[Tag], staying: Collection[Chunk] = ()) -> None:
+        self._due = {tag: [c for c in tag.chunks if c.awake and c not in staying] for tag in tags}
+        for tag in tags:
+            if tag.chunks and not self._due[tag]:
+                del self._due[tag]
         chunks = [(tag, chunk) for tag, found in self._due.items() for chunk in found]
         timeout = max((tag.timeout for tag in tags), default=0)
         Devices({chunk.device for _, chunk in chunks}).wait(timeout, all_streams=True)
         # A declaration isn't trusted alone: a digest costs far less than the copy that it saves.
         known = [(tag, chunk, tag._on_host.pop(chunk)) for tag, chunk in chunks if chunk in tag._on_host]
         unchanged = {chunk for tag, chunk, checksum in known if tag._checksum(chunk) == checksum}
-        for _, chunk in chunks:
-            if chunk.keep and chunk not in unchanged:
-                chunk.save()
+        saved = [(tag, chunk) for tag, chunk in chunks if chunk.keep and chunk not in unchanged]
+        for owner, device in {(tag, chunk.device) for tag, chunk in saved if chunk.needs_buffer}:
+            lacking = (c for tag, c in saved if (tag, c.device) == (owner, device) and c.needs_buffer)
+            owner._spares.prepare(device, (chunk.nbytes for chunk in lacking))
+        for _, chunk in saved:
+            chunk.save()
         for tag in tags:
-            tag._spares.clear()
+            if tag.chunks:  # else they are for an optimizer that has yet to step
+                tag._spares.clear()
 
-    def finish(self, tags: Iterable[Tag] | None = None) -> None:
+    def finish(self, tags: Collection[Tag] | None = None) -> None:
         """Give each chunk back as soon as its copy has ended."""
-        for tag in list(self._due) if tags is None else tags:
+        for tag in [tag for tag in self._due if tags is None or tag in tags]:
             try:
                 # Those with no copy to wait for go first.
                 for chunk in sorted(self._due.pop(tag, ()), key=lambda chunk: chunk.keep):
@@ -203,16 +222,19 @@ class Sleep:
         self._due = {}
 
 
-def wake(tags: Sequence[Tag]) -> None:
-    """All of them, or after an error, none."""
+def wake(tags: Sequence[Tag], later: Sequence[Chunk] = ()) -> None:
+    """All of them, or after an error, none. The `later` chunks are only sent on their way, in that order and
+    after the others. Each then needs `land`."""
     due = [(tag, chunk) for tag in tags for chunk in tag.chunks if not chunk.awake]
+    now = [(tag, chunk) for tag, chunk in due if chunk not in later]
     # Kernels may be reading, or writing, these chunks' buffers on the host.
     devices = Devices({chunk.device for _, chunk in due if chunk.keep})
     devices.wait(max((tag.timeout for tag in tags), default=0), all_streams=True)
     try:
         # All claims come first: one may have to wait for the driver to wipe memory, which copies hold up.
         steps = [(tag, chunk, chunk.claim) for tag, chunk in due]
-        steps += [(tag, chunk, chunk.acquire) for tag, chunk in sorted(due, key=lambda d: not d[1].keep)]
+        steps += [(tag, chunk, chunk.acquire) for tag, chunk in sorted(now, key=lambda d: not d[1].keep)]
+        steps += [(chunk.owner(), chunk, chunk.prefetch) for chunk in later]
         for tag, chunk, step in steps:
             try:
                 if not chunk.closed:
@@ -223,7 +245,7 @@ def wake(tags: Sequence[Tag]) -> None:
                     f"no room to wake {tag}: {error}, of {total:,} MiB in all. Everything that this call had "
                     "woken is asleep again, and nothing is lost; free some memory and call again"
                 ) from None
-        for tag, chunk in due:
+        for tag, chunk in now:
             _settle(chunk, tag.timeout)
     except BaseException:
         for tag, chunk in due:
@@ -235,11 +257,23 @@ def wake(tags: Sequence[Tag]) -> None:
         raise
     for tag in tags:
         tag._set_asleep(False)
-    for tag, chunk in due:
-        if chunk.frozen and chunk.keep and not chunk.closed:
-            tag._on_host[chunk] = tag._checksum(chunk)
-        else:
-            chunk.discard_backup(for_good=False)
+    for tag, chunk in now:
+        _woken(tag, chunk)
+
+
+def land(chunk: Chunk) -> None:
+    """Wait for a chunk that is on its way, and point its tensors at it."""
+    if not chunk.closed and not chunk.awake and (tag := chunk.owner()) is not None:
+        _settle(chunk, tag.timeout)
+        chunk.acquire()
+        _woken(tag, chunk)
+
+
+def _woken(tag: Tag, chunk: Chunk) -> None:
+    if chunk.frozen and chunk.keep and not chunk.closed:
+        tag._on_host[chunk] = tag._checksum(chunk)
+    else:
+        chunk.discard_backup(for_good=False)
 
 
 def _with_room(action: Callable[[], Any]) -> Any:
@@ -263,15 +297,15 @@ def _settle(chunk: Chunk, timeout: float) -> None:
         time.sleep(1e-4)
 
 
-def _batches(storages: Iterable[torch.UntypedStorage]) -> Iterator[list[torch.UntypedStorage]]:
-    batch: list[torch.UntypedStorage] = []
+def _batches(storages: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    batch: list[T] = []
     nbytes = 0
     for storage in storages:
-        if batch and nbytes + storage.nbytes() > CHUNK_BYTES:
+        if batch and nbytes + size(storage) > CHUNK_BYTES:
             yield batch
             batch, nbytes = [], 0
         batch.append(storage)
-        nbytes += round_up(storage.nbytes(), ALIGNMENT)
+        nbytes += round_up(size(storage), ALIGNMENT)
     if batch:
         yield batch
 
@@ -281,7 +315,7 @@ def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(borrowed)
 
 
-def _disown(chunks: list[Chunk], spares: list[Any]) -> None:
+def _disown(chunks: list[Chunk], spares: Spares) -> None:
     """Tensors stay where they are, and another tag may take them."""
     for chunk in chunks:
         chunk.owner = lambda: None

@@ -31,22 +31,18 @@ def _by_descriptor() -> Any:
 
 
 @cache
-def _properties(index: int, on_host: bool) -> Any:
+def _properties(index: int) -> Any:
     driver = bindings()
     properties = driver.CUmemAllocationProp()
     properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    if on_host:
-        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
-        properties.location.id = max(attribute(index, "HOST_NUMA_ID") or 0, 0)
-    else:
-        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = index
-        if can_share(index):
-            properties.requestedHandleTypes = _by_descriptor()
-        # Without this, a network card can't read the memory, and NCCL fails to register it.
-        properties.allocFlags.gpuDirectRDMACapable = (
-            attribute(index, "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED") or 0
-        )
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = index
+    if can_share(index):
+        properties.requestedHandleTypes = _by_descriptor()
+    # Without this, a network card can't read the memory, and NCCL fails to register it.
+    properties.allocFlags.gpuDirectRDMACapable = (
+        attribute(index, "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED") or 0
+    )
     return properties
 
 
@@ -69,9 +65,9 @@ def unreserve(address: int, nbytes: int) -> None:
     call("cuMemAddressFree", address, nbytes)
 
 
-def create(device: torch.device, nbytes: int, *, on_host: bool = False) -> Any:
-    """A handle to new memory: on the GPU, or pinned on the host's node nearest to it."""
-    return call("cuMemCreate", nbytes, _properties(device.index, on_host), 0)
+def create(device: torch.device, nbytes: int) -> Any:
+    """A handle to new memory."""
+    return call("cuMemCreate", nbytes, _properties(device.index), 0)
 
 
 def release(handle: Any) -> None:
@@ -86,15 +82,6 @@ def map_at(device: torch.device, address: int, nbytes: int, handle: Any, *, writ
     except BaseException:
         unmap(address, nbytes)
         raise
-
-
-def open_to_host(device: torch.device, address: int, nbytes: int) -> None:
-    """Of pinned memory. The driver may use the CPU for a copy between it and other host memory."""
-    access = bindings().CUmemAccessDesc()
-    where = _properties(device.index, True).location
-    access.location.type, access.location.id = where.type, where.id
-    access.flags = bindings().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    call("cuMemSetAccess", address, nbytes, [access], 1)
 
 
 def unmap(address: int, nbytes: int) -> None:

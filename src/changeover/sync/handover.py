@@ -34,6 +34,8 @@ class HandOver:
     def sync(self, timeline: Timeline | None = None, *, offloaded: bool = False) -> Report:
         # Without a step first, an engine that has died would cost every other rank a whole timeout.
         self._begin("wake_weights", timeline)
+        if self.offloader is not None:
+            self.offloader.land()
         self._engines("wake_weights", first=not offloaded)
         self._engines("restore")
         self._begin("sync", timeline)

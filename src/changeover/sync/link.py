@@ -15,6 +15,7 @@ from changeover.control.reservation import reserve
 from changeover.control.status import Status
 from changeover.errors import ChangeoverError, MismatchError
 from changeover.interrupts import held
+from changeover.memory.room import Room
 from changeover.sync.engine_interface import MAX_TIMEOUT, SERVES, EngineInterface
 from changeover.sync.handover import HandOver
 from changeover.sync.monitor import Monitor
@@ -51,6 +52,7 @@ class Link:
         address: str | None,
         token: str | None,
         group: Any,
+        leave_free: float | None = None,
         **options: Any,
     ) -> None:
         self._adapt, self._hands_over = adapt, optimizer is not None or offload is not None
@@ -68,10 +70,12 @@ class Link:
         def make_sender() -> None:
             sender = Sender(model, self._address, timeout=timeout, token=self._token, group=group, **options)
             self._made.callback(sender.close)
-            offloader = offload
+            offloader, room = offload, None if leave_free is None else Room(leave_free)
+            if room is not None and not self._hands_over:
+                raise ChangeoverError("leave_free is for a hand-over. Give optimizer= or offload= too.")
             if self._hands_over:
                 if not isinstance(offloader, TrainerOffloader):
-                    offloader = TrainerOffloader(model, optimizer, offload, timeout)
+                    offloader = TrainerOffloader(model, optimizer, offload, timeout, room)
                 self._made.callback(offloader.close)
             self._steps = HandOver(trainers, self._monitor, sender, offloader, self._reword)
 

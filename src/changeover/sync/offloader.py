@@ -3,14 +3,19 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from changeover.errors import ChangeoverError
 from changeover.memory.gradients import parameters_of
 from changeover.memory.megatron import chunks_of, master_of
-from changeover.memory.offload import Offload, empty_cache, optimizers_in, unwrapped, wake_all
+from changeover.memory.offload import Offload, empty_cache, optimizers_in, pin_ahead, unwrapped, wake_all
+from changeover.memory.room import Room, memory
 from changeover.memory.tag import Sleep
+
+SPARE_SHARE = 0.05
+"""Of a GPU. It must stay free beside all that the engine has been seen to take."""
 
 
 def _is_model(value: object) -> bool:
@@ -20,7 +25,9 @@ def _is_model(value: object) -> bool:
 class TrainerOffloader:
     """The actor, whose weights the sync reads, and everything else that the trainer has on the GPU."""
 
-    def __init__(self, model: Any, optimizer: Any, offload: Any, timeout: float) -> None:
+    def __init__(
+        self, model: Any, optimizer: Any, offload: Any, timeout: float, room: Room | None = None
+    ) -> None:
         single = isinstance(offload, nn.Module | Optimizer | Offload) or not isinstance(offload, Iterable)
         items = [] if offload is None else [offload] if single else list(offload)
         items = [one for item in items for one in unwrapped(item)]
@@ -58,6 +65,11 @@ class TrainerOffloader:
         self._sleep: Sleep | None = None
         self.away = False
         """Some of it may be on the host."""
+        self._room = room
+        self._free: dict[torch.device, int] = {}
+        self._taken: dict[torch.device, int] = {}
+        """What was free before the engine's weights woke, and the most that they and a sync have taken."""
+        pin_ahead(self._all, room)
 
     def leave_but_weights(self) -> None:
         """Everything else leaves. The actor's weights stay readable, and their copy to the host is under way,
@@ -70,25 +82,49 @@ class TrainerOffloader:
             offload._gather()
         tags = [tag for one in self._all for tag in one._tags if tag is not self._actor._weights]
         empty_cache()
-        self._sleep = Sleep([*tags, self._actor._weights])
-        self._sleep.finish(tags)
+        weights = [one._weights for one in self._all]
+        chunks = [chunk for tag in dict.fromkeys(weights + tags) for chunk in tag.chunks]
+        staying = self._room.staying(chunks) if self._room else set()
+        for chunk in chunks:
+            chunk.stays = chunk in staying
+        self._sleep = Sleep([*tags, self._actor._weights], staying)
+        if not (self._taken and all(self._fits(*one) for one in self._taken.items())):
+            self._sleep.finish(tags)
+        self._free = {
+            device: memory(device)[0] for device in {chunk.device for chunk in chunks if self._room}
+        }
 
     def leave(self) -> None:
         assert self._sleep is not None
+        for device, free in self._free.items():
+            self._taken[device] = max(free - memory(device)[0], self._taken.get(device, 0))
         self._sleep.finish()
         empty_cache()
 
+    def land(self) -> None:
+        """Wait for whatever is still on its way back."""
+        for offload in self._all:
+            offload._arrivals.finish()
+
     def abandon(self) -> None:
         """Stop a copy to the host that is still under way."""
+        for chunk in (chunk for offload in self._all for chunk in offload._weights.chunks):
+            chunk.stays = False
         sleep, self._sleep = self._sleep, None
         if sleep is not None:
             sleep.abandon()
 
     def come_back(self) -> None:
         self.abandon()
-        wake_all(self._all)
+        wake_all(self._all, in_background=self._room is not None)
         self.away = False
 
     def close(self) -> None:
+        self.land()
         for offload in self._made:
             offload._close()
+
+    def _fits(self, device: torch.device, nbytes: int) -> bool:
+        """If the engine's weights do, they wake and sync while the rest of the trainer is still leaving."""
+        free, total = memory(device)
+        return nbytes + SPARE_SHARE * total <= free

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 from msgspec.structs import replace
@@ -28,7 +29,12 @@ class SharedBuffers(Message, frozen=True):
 
 
 class Lend(Message, frozen=True):
-    """It carries a descriptor for each segment that is lent, in their order."""
+    """It carries a descriptor for each segment that is `fresh`."""
+
+    fresh: list[bool]
+    """For each segment that is lent. If it isn't, the mapping that the reader has kept is still right."""
+    stay: list[bool]
+    """The reader may keep it mapped after this step."""
 
 
 class Copied(Message, frozen=True):
@@ -43,6 +49,8 @@ class DirectSending(Sending):
             read[lane.reader].update(copy.source.buffer for copy in copies)
         self._verify = schedule.verify
         self._lent: dict[int, list[Chunk]] = {}
+        self._kept: dict[int, dict[Chunk, int]] = {}
+        """By reader: the chunks that it keeps mapped, and how often each had slept by then."""
         for reader, buffers in read.items():
             parcel, places = Parcel(), {}
             for buffer in buffers:
@@ -54,7 +62,12 @@ class DirectSending(Sending):
     def start(self, absent: Collection[int]) -> list[Task]:
         for reader, chunks in self._lent.items():
             if chunks and reader not in absent:
-                self.peers[reader].send(Lend(), [chunk.descriptor() for chunk in chunks])
+                fresh = [self._kept.get(reader, {}).get(chunk) != chunk.sleeps for chunk in chunks]
+                descriptors = [chunk.descriptor() for chunk in compress(chunks, fresh)]
+                self.peers[reader].send(Lend(fresh, [chunk.stays for chunk in chunks]), descriptors)
+                self._kept[reader] = {chunk: chunk.sleeps for chunk in chunks if chunk.stays}
+                for chunk in chunks:
+                    chunk.mapped_elsewhere = chunk.stays
         self.lost, exports = {}, self.context.exports
         peers = {reader: peer for reader, peer in self.peers.items() if reader not in absent}
         return (
@@ -115,12 +128,16 @@ class DirectReceiving(Receiving):
 
     def acquire(self) -> None:
         """Map the chunks that the trainer lends for this step."""
+        self._leaving: list[Window] = []
         for rank, segments in self._windows.items():
-            self.waits.expect(self.peers[rank], Lend)
-            with borrowed(self.peers[rank], len(segments)) as fds:
-                for fd, windows in zip(fds, segments, strict=True):
+            lend = self.waits.expect(self.peers[rank], Lend)
+            with borrowed(self.peers[rank], sum(lend.fresh)) as fds:
+                unclaimed = iter(fds)
+                for windows, fresh, stays in zip(segments, lend.fresh, lend.stay, strict=True):
+                    fd = next(unclaimed) if fresh else None
                     for window in windows:
                         window.open(fd)
+                    self._leaving += [] if stays else windows
 
     def start(self, absent: Collection[int]) -> list[Task]:
         return [_Copying(self, list(self._programs.values()), self._verify)] if self.lanes else []
@@ -130,11 +147,9 @@ class DirectReceiving(Receiving):
         return {lane: sums[lane.target_device][place] for lane, place in self._places.items()}
 
     def release(self) -> None:
-        """Unmap them. The trainer's sleep then really frees the memory."""
-        for segments in self._windows.values():
-            for windows in segments:
-                for window in windows:
-                    window.shut()
+        """Unmap those that are about to sleep, so that their sleep really frees the memory."""
+        for window in self._leaving:
+            window.shut()
 
     def close(self) -> None:
         if self._imports is not None:

@@ -17,7 +17,7 @@ from changeover.transports.exports import bytes_at, process_name
 
 
 class Window:
-    """Addresses of our own, at which a trainer's chunk is mapped for one step at a time."""
+    """Addresses of our own, at which a trainer's chunk is mapped for as long as it is lent."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self._nbytes, self._device, self._open = nbytes, device, False
@@ -27,7 +27,15 @@ class Window:
             with cuda.current(device):
                 self.address = virtual.reserve(nbytes)
 
-    def open(self, fd: int) -> None:
+    def open(self, fd: int | None) -> None:
+        """With None, on the memory that it shows already."""
+        if fd is None:
+            if not self._open:
+                raise ChangeoverError(
+                    "the trainer counts on a mapping that this rank hasn't kept; sync again"
+                )
+            return
+        self.shut()
         if self._device.type == "cpu":
             host.check_size(fd, self._nbytes)
             host.map_at(self.address, self._nbytes, fd)

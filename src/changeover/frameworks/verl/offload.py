@@ -12,14 +12,13 @@ from typing import Any
 import torch
 
 from changeover.frameworks.verl.private import Trainer
+from changeover.interrupts import held
 from changeover.memory import cuda
 from changeover.memory.devices import Devices
 from changeover.memory.megatron import finish_gathers
-from changeover.memory.offload import Offload, empty_cache
-from changeover.sync.offloader import TrainerOffloader
-
-SPARE_SHARE = 0.05
-"""Of a GPU. It must stay free beside the parameters and all that the engine has ever taken in a rollout."""
+from changeover.memory.offload import Offload, empty_cache, pin_ahead, wake_all
+from changeover.memory.room import Room
+from changeover.sync.offloader import SPARE_SHARE, TrainerOffloader
 
 
 class Parts:
@@ -28,9 +27,12 @@ class Parts:
     verl has offloaded them once before we arrive, so each part's first load is verl's own.
     """
 
-    def __init__(self, trainer: Trainer, timeout: float, *, ours: bool, waits_for_sync: bool = False) -> None:
+    def __init__(
+        self, trainer: Trainer, timeout: float, room: Room | None, *, ours: bool, waits_for_sync: bool = False
+    ) -> None:
         """`waits_for_sync`: after an update the parameters stay for the sync, and leave once it is over."""
         self._trainer, self._timeout, self._waits = trainer, timeout, waits_for_sync
+        self.room = room
         self.is_ours = (
             ours and trainer.can_be_taken_over and (trainer.offloads_parameters or trainer.offloads_state)
         )
@@ -50,11 +52,13 @@ class Parts:
         self.parameters = part(parameters=trainer.offloads_parameters)
         """It holds nothing if they stay on the GPU, or if verl moves them."""
         # In the order of leaving: the first adoption of a flat buffer needs room, which the state makes.
-        self._offloads = {
+        self.offloads = {
             "state": part(state=trainer.offloads_state),
             "gradients": part(gradients=trainer.offloads_parameters),
             "parameters": self.parameters,
         }
+        if room is not None:  # what is dropped doesn't have to be made up for
+            self.offloads = {"gradients": self.offloads["gradients"]} | self.offloads
         self._with_verl = _chosen(
             trainer.offloads_parameters, trainer.offloads_parameters, trainer.offloads_state
         )
@@ -69,6 +73,7 @@ class Parts:
         trainer = self._trainer
         if self.is_ours:
             self._load(parameters=True, gradients=False, state=False)
+            self.parameters._arrivals.finish()
         elif self.moved_by_verl and trainer.is_megatron:  # FSDP2's are read on the host
             trainer.load(parameters=True, gradients=False, state=False)
         finish_gathers(trainer.model)
@@ -82,6 +87,10 @@ class Parts:
             self._trainer.unload()
         empty_cache()
 
+    def have_left(self) -> None:
+        """A hand-over has moved whichever parameters had to go."""
+        self._asleep |= {"parameters"} - self._with_verl
+
     def take_seconds(self) -> dict[str, float]:
         """The time spent moving since the last call."""
         taken, self._seconds = self._seconds, defaultdict(float)
@@ -90,17 +99,23 @@ class Parts:
     def _load(self, *, parameters: bool, gradients: bool, state: bool) -> None:
         wanted, self.lingering = _chosen(parameters, gradients, state), False
         with self._timed("reload"):
-            for name in wanted & self._asleep:
-                self._offloads[name].wake()
-                self._asleep.remove(name)
+            with held():
+                due = [
+                    self.offloads[name]
+                    for name in ("parameters", "gradients", "state")
+                    if name in wanted & self._asleep
+                ]
+                wake_all(due, in_background=self.room is not None)
+                self._asleep -= wanted
             if first := wanted & self._with_verl:
-                self._trainer.load(**{name: name in first for name in self._offloads})
+                self._trainer.load(**{name: name in first for name in self.offloads})
                 self._with_verl -= first
                 if "parameters" in first:
                     self._trainer.forget_host_copies()
                 if torch.cuda.is_initialized():
                     self._wait_for_gpu()
                     torch._C._host_emptyCache()  # or torch would keep verl's copies pinned beside ours
+                pin_ahead([self.parameters, self.offloads["state"]], self.room)
 
     def _unload(self, *, parameters: bool, gradients: bool, state: bool, updated: bool = False) -> None:
         stay = self._waits and updated
@@ -109,10 +124,10 @@ class Parts:
             return
         with self._timed("offload"):
             self._trainer.drop_workspaces()
-            for name, offload in self._offloads.items():
+            for name, offload in self.offloads.items():
                 if name in due:
                     self._asleep.add(name)
-                    offload.sleep()
+                    offload._sleep(self.room)
 
     def _wait_for_gpu(self) -> None:
         if torch.cuda.is_initialized():
@@ -143,8 +158,10 @@ class OnDemand(TrainerOffloader):
     than all the rest, and while it runs the engine's own calls to the driver wait behind it.
     """
 
-    def __init__(self, model: Any, parts: Parts, timeout: float) -> None:
-        super().__init__(model, None, [parts.parameters], timeout)
+    def __init__(self, model: Any, parts: Parts, others: list[Parts], timeout: float) -> None:
+        # With leave_free, some of the rest has stayed, and has to go if the GPU has become fuller since.
+        rest = [one for some in (parts, *others) if parts.room for one in some.offloads.values()]
+        super().__init__(model, None, [parts.parameters, *rest], timeout, parts.room)
         self._parts = parts
         self.engine_bytes = 0
         """The most that the engines' sleep has freed on this rank's GPU. 0 until a rollout has ended."""
@@ -152,15 +169,18 @@ class OnDemand(TrainerOffloader):
     def leave_but_weights(self) -> None:
         self._parts.before_sync()
         empty_cache()
-        self._parts.lingering = self._parts.is_ours and has_room(self.engine_bytes)
+        self._parts.lingering = self._parts.is_ours and not self._room and has_room(self.engine_bytes)
         if not self._parts.lingering:
             super().leave_but_weights()
 
     def leave(self) -> None:
         if self._parts.lingering:
             empty_cache()
+            return
+        super().leave()
+        if self._room and self._parts.is_ours:
+            self._parts.have_left()
         else:
-            super().leave()
             self._parts.after_sync()
 
     def come_back(self) -> None:

@@ -10,6 +10,7 @@ from changeover.engines.supported import ENGINES
 from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.frameworks.verl import private
 from changeover.frameworks.verl.releases import HOOKS, MEGATRON, ROLLOUTS
+from changeover.memory.room import Room
 
 _OPTIONS = "actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.changeover"
 SPELLINGS = {name: f"+{_OPTIONS}.{name}={{}}" for name in ("timeout", "ignore", "frozen", "route")} | {
@@ -23,6 +24,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     timeout: Annotated[float, msgspec.Meta(gt=0, le=1e7)] = 300
     verify: bool = True
+    nonfinite: Literal["warn", "refuse"] = "warn"
+    leave_free: float | None = None
     ignore: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     route: Literal["direct", "staged", "network"] | None = None
@@ -48,6 +51,8 @@ def read(config: Any) -> Settings:
     HOOKS.require()
     rollout = config.actor_rollout_ref.rollout
     options = _options(rollout.checkpoint_engine.engine_kwargs.get(private.BACKEND))
+    if options.leave_free is not None:
+        Room(options.leave_free)
     if problems := _problems(config, options):
         raise UnsupportedError("changeover can't run this job:" + "".join(f"\n- {one}" for one in problems))
     bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes

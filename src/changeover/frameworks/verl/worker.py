@@ -10,6 +10,7 @@ from changeover.frameworks.verl.offload import OnDemand, Parts
 from changeover.frameworks.verl.releases import HOOKS
 from changeover.frameworks.verl.settings import SPELLINGS, Settings
 from changeover.frameworks.verl.vllm import ThroughRay
+from changeover.memory.room import Room
 from changeover.sync.endpoint import process_group
 from changeover.sync.link import Link
 from changeover.sync.report import Report
@@ -24,8 +25,9 @@ class Worker:
         self._settings, options = settings, settings.options
         self._actor, others = private.trainers_in(process)
         ours = options.offload == "changeover"
-        self._parts = Parts(self._actor, options.timeout, ours=ours, waits_for_sync=follows)
-        self._others = [Parts(other, options.timeout, ours=ours) for other in others]
+        room = None if options.leave_free is None else Room(options.leave_free)
+        self._parts = Parts(self._actor, options.timeout, room, ours=ours, waits_for_sync=follows)
+        self._others = [Parts(other, options.timeout, room, ours=ours) for other in others]
         self._links: dict[str, Link] = {}
         self._hands_over: dict[str, OnDemand] = {}
         self._rollout: tuple[Rollout, Report, int] | None = None
@@ -41,13 +43,14 @@ class Worker:
         settings, options, (rank, _) = self._settings, self._settings.options, process_group() or (0, 1)
         engines = [self._engine(url, server) for holder, url, server in servers if holder == rank]
         if colocated and settings.sleeps:
-            self._hands_over[name] = OnDemand(self._actor.model, self._parts, options.timeout)
+            self._hands_over[name] = OnDemand(self._actor.model, self._parts, self._others, options.timeout)
         self._links[name] = connect(
             self._actor.model,
             engines or None,
             offload=self._hands_over.get(name),
             timeout=options.timeout,
             verify=options.verify,
+            nonfinite=options.nonfinite,
             ignore=options.ignore,
             frozen=options.frozen,
             # A mapping would keep the memory that verl's functions free.
