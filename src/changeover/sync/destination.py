@@ -219,6 +219,7 @@ class Destination:
 
     def _sources(self) -> Sources:
         found: dict[int | None, Counter[str]] = {buffer: Counter() for buffer in self._rewritten}
+        found |= {n: Counter() for n in map(self._inventory.number, self._recipe.assigned()) if n is not None}
         for piece in self.pieces:
             found[piece.view.buffer][piece.tensor] += volume(piece.box)
         return lambda tensor: found.get(self._inventory.number(tensor))

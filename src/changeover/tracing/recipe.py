@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from changeover.layout.attributes import tensors_within
 from changeover.layout.boxes import Box
 from changeover.layout.records import Layout, Region, tensor_on
 from changeover.progress import progress
@@ -77,6 +78,11 @@ class Recipe:
         """Every buffer that the recipe depends on."""
         used = {item.view.buffer for item in self.layout.pieces} | {r.view.buffer for r in self.covered}
         return used.union(self.consulted, *({b for b in s.reads | s.writes if b >= 0} for s in self.epilogue))
+
+    def assigned(self) -> list[torch.Tensor]:
+        """The tensors now in the attributes that the epilogue sets, such as a cache that it empties."""
+        held = (s.op.container.get(s.op.key) for s in self.epilogue if isinstance(s.op, Assign))
+        return [tensor for value in held for tensor in tensors_within(value).values()]
 
 
 def run_fills(fills: list[tuple[Region, Scalar]], storages: Storages) -> None:
