@@ -1,7 +1,8 @@
 """One LocalEngine rank's adapter: its weights, the static state beside them, and its KV cache."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
 from changeover.engines.local.channel import Placement
 from changeover.engines.local.messages import Load
+from changeover.layout.inventory import matches
 from changeover.memory import cuda
 from changeover.memory.chunk import GRANULE, NoRoom
 from changeover.memory.devices import identify
@@ -23,7 +25,7 @@ _HOST_CACHE_BYTES = 4 << 30
 
 
 class _Weights:
-    """A sync rewrites all that a checkpoint holds, so only the rest is kept, in a tag of its own."""
+    """A sync rewrites all that a checkpoint holds, but for the towers. The rest is kept, in its own tag."""
 
     def __init__(self, model: nn.Module, device: torch.device, timeout: float) -> None:
         self._model, self._device, self._adopted = model, device, False
@@ -34,7 +36,8 @@ class _Weights:
         if not self._adopted:
             found = named_tensors(self._model, attributes=True)
             for tag, static in ((self.synced, False), (self.static, True)):
-                storages = (s for held in found if held.static == static for s in storages_of(held.tensor))
+                chosen = (held for held in found if (held.static or matches(held.name, frozen)) == static)
+                storages = (storage for held in chosen for storage in storages_of(held.tensor))
                 tag.adopt((s for s in storages if s.device == self._device), keep=static)
             self._adopted = True
 
@@ -42,9 +45,21 @@ class _Weights:
         wake([self.static])
 
 
+def _towers(module: nn.Module, used: set[nn.Module], prefix: str = "") -> Iterator[str]:
+    """Patterns for the parts of a vision-language model that a prompt of text never reaches."""
+    for name, child in module.named_children():
+        if used.isdisjoint(child.modules()):
+            yield f"{prefix}{name}.*"
+        elif child not in used:
+            yield from _towers(child, used, f"{prefix}{name}.")
+
+
 class LocalAdapter(EngineAdapter):
-    def __init__(self, model: nn.Module, device: torch.device, placement: Placement, load: Load) -> None:
+    def __init__(self, model: Any, device: torch.device, placement: Placement, load: Load) -> None:
         self.module, self.rank, self.group_size = model, placement.rank, placement.size
+        if model.config.get_text_config(decoder=True) is not model.config:
+            used = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
+            self.frozen = () if model in used else tuple(_towers(model, used))
         self.gpu = identify(device) if device.type == "cuda" else None
         self.static = self._weights = _Weights(model, device, load.timeout)
         self._device, self._cache_bytes = device, load.kv_cache_bytes

@@ -54,6 +54,12 @@ class Channel:
         self._buffer += data
         return bool(data)
 
+    def waiting(self) -> bool:
+        """Whether the other end has said anything that hasn't been taken."""
+        readable = select.poll()
+        readable.register(self.socket, select.POLLIN)
+        return bool(self._buffer or readable.poll(0))
+
     def take(self) -> Any:
         """The next message if all of it has been read, else None."""
         end = _HEADER + int.from_bytes(self._buffer[:_HEADER], "little")

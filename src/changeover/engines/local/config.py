@@ -33,6 +33,13 @@ def read_config(model: str, trust_remote_code: bool) -> Any:
         raise unloadable(model, error) from error
 
 
+def auto_class(config: Any) -> Any:
+    """A vision-language model is built whole, as other engines build it, with all of its checkpoint."""
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    whole = multimodal and not config.is_encoder_decoder
+    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+
+
 def context_length(config: Any) -> int | None:
     length = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
@@ -40,8 +47,8 @@ def context_length(config: Any) -> int | None:
 
 def unloadable(model: str, error: Exception) -> ChangeoverError:
     return ChangeoverError(
-        f"Can't load the model {model!r}. It must be a causal language model, in a folder or on the "
-        f"Hugging Face Hub. transformers {transformers.__version__} says: "
+        f"Can't load the model {model!r}. It must be a causal language or vision-language model, in a "
+        f"folder or on the Hugging Face Hub. transformers {transformers.__version__} says: "
         f"{' '.join(describe(error).split()):.500}"
     )
 

@@ -124,7 +124,7 @@ class LocalEngine:
             temperature=_temperature(temperature),
             seed=secrets.randbits(63) if seed is None else whole_number("seed", seed, 0, 2**64 - 1),
         )
-        return self._channel.request(request).completions
+        return self._channel.generate(request)
 
     def close(self) -> None:
         """End the workers. They also end when this object is collected, or its process dies."""

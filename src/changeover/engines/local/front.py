@@ -1,11 +1,12 @@
 """A LocalEngine's side in the caller's process: its Channel, its Scheduler, and its talk with the workers.
 
-Threads take turns, and a turn lasts until the workers have answered. So no request is ever in flight when a
-command begins, and `in_flight` has nothing to decide.
+Threads take turns, and a turn lasts until the workers have answered. A command that isn't to drain requests
+halts the call that is generating. That call gives up its turn, and goes on afterwards unless it is aborted.
 """
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,17 @@ from changeover.engines.base.client import checked
 from changeover.engines.base.gate import Gate
 from changeover.engines.base.messages import Answer, Command
 from changeover.engines.base.state import State, furthest
-from changeover.engines.local.messages import LOAD_SECONDS, Control, Generate, Load, Progress, Request, Result
+from changeover.engines.local.messages import (
+    LOAD_SECONDS,
+    Completion,
+    Control,
+    Generate,
+    Halt,
+    Load,
+    Progress,
+    Request,
+    Result,
+)
 from changeover.engines.local.workers import Workers
 from changeover.errors import ChangeoverError, TimedOutError
 from changeover.sync.report import Phase
@@ -30,7 +41,16 @@ _POLL_SECONDS = 1.0
 _OWN_TIMEOUT = "LocalEngine(timeout=...)"
 
 
+class _Halted:
+    aborted = False
+    reason: str | None = None
+
+
 class _Turns(Scheduler):
+    def __init__(self) -> None:
+        self.halted: set[_Halted] = set()
+        """The calls in flight. While a command has its turn, none of them runs."""
+
     def admit(self, request: Any) -> None:
         """The thread that brought it goes on to run it."""
 
@@ -38,19 +58,21 @@ class _Turns(Scheduler):
         raise ChangeoverError(reason)
 
     def running(self) -> bool:
-        return False
+        return bool(self.halted)
 
     def suspend(self, *, keep_kv: bool) -> bool:
         return True
 
     def resume(self) -> None:
-        """Nothing is ever suspended."""
+        """Each call goes on by itself, once the engine serves."""
 
     def abort(self, reason: str | None = None) -> None:
-        """Nothing is ever running."""
+        while self.halted:
+            call = self.halted.pop()
+            call.aborted, call.reason = True, reason
 
     def clear_caches(self) -> None:
-        """No KV outlasts a call."""
+        """No KV outlasts a turn."""
 
     def publish(self, version: int) -> None:
         """Each worker puts its Guard's version in its completions."""
@@ -70,7 +92,10 @@ class Front:
         self._linked = self._receiving = False
         self._results: dict[int, Result] = {}
         self._owing: set[int] = set()
-        self._gate = Gate(_Turns())
+        self._commands: list[Command] = []
+        """Those that are waiting for a turn, which they get before any request."""
+        self._turns = _Turns()
+        self._gate = Gate(self._turns)
         self.workers = Workers("changeover.engines.local.worker", size, Progress | Result, "engine")
         try:
             checked(self.name, self._exchange(load, max(load.timeout, LOAD_SECONDS)))
@@ -91,7 +116,7 @@ class Front:
         """For the engine's own methods, which wait while admission is closed."""
         admission = self._gate.admission
         with self._turn:
-            while admission.closed:
+            while admission.closed or self._commands:
                 self._turn.wait(_POLL_SECONDS)
                 admission.poll()
             self._settle(self._timeout)
@@ -99,27 +124,63 @@ class Front:
 
     def request(self, request: Request) -> Result:
         with self.turn():
-            if isinstance(request, Generate):
-                # If only some ranks refused, the others would wait for them in a collective.
-                self._gate.admission.arrive(request)
             checked(self.name, self._exchange(request, self._timeout))
             return self._results[0]
+
+    def generate(self, request: Generate) -> list[Completion]:
+        with self.turn():
+            # If only some ranks refused, the others would wait for them in a collective.
+            self._gate.admission.arrive(request)
+            while True:
+                checked(self.name, self._exchange(request, self._timeout))
+                result = self._results[0]
+                if not (result.halted and self._outlasts_halt()):
+                    return result.completions
+                request = msgspec.structs.replace(request, begun=result.completions)
+
+    def _outlasts_halt(self) -> bool:
+        """Give up the turn until the engine serves again. False if the call is aborted meanwhile."""
+        admission, call, deadline = self._gate.admission, _Halted(), time.monotonic() + self._timeout
+        self._turns.halted.add(call)
+        try:
+            while not call.aborted and (admission.closed or self._commands or admission.refusal):
+                if time.monotonic() > deadline:
+                    raise TimedOutError(
+                        f"A call that a sync or sleep had halted couldn't go on within {self._timeout:g} s. "
+                        f"Begin the next rollout sooner, or raise {_OWN_TIMEOUT}."
+                    )
+                self._turn.wait(_POLL_SECONDS)
+                self.workers.check()
+                admission.poll()
+        finally:
+            self._turns.halted.discard(call)
+        if call.reason is not None:
+            raise ChangeoverError(call.reason)
+        return not call.aborted
 
     def call(self, command: Command, seconds: float | None) -> list[Answer]:
         """The link's timeout governs a command's waits. That of `receive` lasts until `close`."""
         answers: list[Answer] = []
-        command = msgspec.structs.replace(command, config=msgspec.structs.replace(command.config, frozen=()))
         self._linked &= command.verb != "detach"
-        if not self._turn.acquire(timeout=(limit := seconds or command.config.timeout)):
+        self._commands.append(command)
+        try:
+            has_turn = self._turn.acquire(timeout=(limit := seconds or command.config.timeout))
+        finally:
+            self._commands.remove(command)
+        if not has_turn:
             raise TimedOutError(
                 f"{self.name}: Requests were still running after {limit:g} s, and nothing has changed; "
-                f"wait for them, or raise {TIMEOUT}",
+                f'wait for them, or raise {TIMEOUT}, or give connect(in_flight="abort") or "keep"',
                 ranks=[self.name],
                 engine_serves=self.state == "serving" or None,
             )
         try:
             if command.verb == "attach" and self._linked:
                 raise ChangeoverError("The engine already has a link. Close that one first.")
+            # All that could drain has done so by now.
+            in_flight = "abort" if command.config.in_flight == "abort" else "keep"
+            config = msgspec.structs.replace(command.config, frozen=(), in_flight=in_flight)
+            command = msgspec.structs.replace(command, config=config)
             self._gate.submit(command, partial(self._ask, limit), answers.extend)
             self._linked |= command.verb == "attach" and not any(answer.error for answer in answers)
         finally:
@@ -158,6 +219,7 @@ class Front:
 
     def _settle(self, seconds: float, setting: str = _OWN_TIMEOUT) -> list[Answer]:
         """Wait for the answers to the last request, which an interrupted call leaves outstanding."""
+        halted = False
         with self._ending():
             while self._owing:
                 rank, message = self.workers.next(self._owing, seconds, setting)
@@ -165,5 +227,8 @@ class Front:
                     self._results[rank] = message
                     self._owing.remove(rank)
                     self.phases.extend((rank, phase) for phase in message.phases)
+                elif not halted and any(one.config.in_flight != "drain" for one in self._commands.copy()):
+                    self.workers.send(Halt(), self._timeout, _OWN_TIMEOUT)
+                    halted = True
             self.workers.check()
         return self._gate.observe([self._results[rank].answer for rank in sorted(self._results)])

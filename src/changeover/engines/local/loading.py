@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoModelForCausalLM, AutoTokenizer, __version__
+from transformers import AutoTokenizer, __version__
 
-from changeover.engines.local.config import read_config, unloadable
+from changeover.engines.local.config import auto_class, read_config, unloadable
 from changeover.engines.local.group import backend_for
 from changeover.engines.local.messages import Load
 from changeover.errors import ChangeoverError, MismatchError, UnsupportedError, describe, some
@@ -38,8 +38,9 @@ def load_tokenizer(model: str, trust_remote_code: bool) -> Any:
 
 
 def load_weights(model: str, trust_remote_code: bool, **options: Any) -> Any:
+    auto = auto_class(load_config(model, trust_remote_code))
     try:
-        result: Any = AutoModelForCausalLM.from_pretrained(
+        result: Any = auto.from_pretrained(
             model, trust_remote_code=trust_remote_code, output_loading_info=True, **options
         )
     except Exception as error:
@@ -79,7 +80,7 @@ def tensor_parallel_plan(config: Any, size: int, can_gather: bool, trust_remote_
     leaves whole: it would gather a copy of the logits from every rank.
     """
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        skeleton = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
     plan: dict[str, str] = dict(skeleton.tp_plan or {})
     text = config.get_text_config(decoder=True)
     if not text.base_model_tp_plan:

@@ -1,6 +1,7 @@
 """What a LocalEngine and its workers say to each other.
 
 Every request goes to every worker, and each answers with any number of `Progress`, then one `Result`.
+`Halt` has no answer.
 """
 
 import msgspec
@@ -24,7 +25,7 @@ class Completion(msgspec.Struct, frozen=True, kw_only=True):
     text: str | None
     """The new tokens without special ones, or None if the model has no tokenizer."""
     version: int
-    """Of the weights that generated it. 0 is the checkpoint as loaded."""
+    """Of the weights that generated its last token. 0 is the checkpoint as loaded."""
 
 
 class Load(msgspec.Struct, tag=True, kw_only=True):
@@ -42,6 +43,12 @@ class Generate(msgspec.Struct, tag=True, kw_only=True):
     max_new_tokens: int
     temperature: float
     seed: int
+    begun: list[Completion] = []
+    """What a call that was halted had generated, to go on from."""
+
+
+class Halt(msgspec.Struct, tag=True):
+    """End the `Generate` that is running at its next token. If that has ended, this means nothing."""
 
 
 class Control(msgspec.Struct, tag=True):
@@ -66,6 +73,8 @@ class Result(msgspec.Struct, tag=True):
     phases: list[Phase]
     completions: list[Completion]
     """From rank 0 only."""
+    halted: bool = False
+    """Some of the completions are unfinished."""
 
 
-Request = Load | Generate | Control | Release | Resume
+Request = Load | Generate | Halt | Control | Release | Resume

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
 
 from changeover.engines.local.cache import Caches
 from changeover.engines.local.config import context_length
@@ -23,8 +23,9 @@ class _Draw(LogitsProcessor):
     transformers would report log-probabilities only by keeping every step's scores for the whole vocabulary.
     """
 
-    def __init__(self, temperature: float, random: torch.Generator, progress: Callable[[], None]) -> None:
+    def __init__(self, temperature: float, random: torch.Generator, progress: Callable[[], bool]) -> None:
         self.logprobs: list[torch.Tensor] = []
+        self.halted = False
         self._temperature = temperature
         self._random = random
         self._progress = progress
@@ -37,20 +38,24 @@ class _Draw(LogitsProcessor):
         else:
             tokens = scores.argmax(-1, keepdim=True)
         chosen = logprobs.gather(1, tokens)
+        self.halted |= self._progress()
         if dist.is_initialized():
             # A last-bit difference between ranks must not let their sequences, or their errors, part.
-            both = torch.cat([tokens.double(), chosen.double()], dim=1)
-            dist.broadcast(both, src=0)
-            tokens, chosen = both[:, :1].long(), both[:, 1:].float()
+            drawn = torch.cat([tokens, chosen.double(), torch.full_like(tokens, self.halted)], dim=1)
+            dist.broadcast(drawn, src=0)
+            tokens, chosen, self.halted = drawn[:, :1].long(), drawn[:, 1:2].float(), bool(drawn[0, 2])
         self.logprobs.append(chosen)
-        self._progress()
         return scores.fill_(-torch.inf).scatter_(1, tokens, 0.0)
+
+    def stops(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.full((len(input_ids),), self.halted, device=input_ids.device)
 
 
 class Sampler:
     """Every rank of an engine makes the same calls, and raises the same ChangeoverErrors."""
 
-    def __init__(self, model: Any, load: Load, device: torch.device, progress: Callable[[], None]) -> None:
+    def __init__(self, model: Any, load: Load, device: torch.device, progress: Callable[[], bool]) -> None:
+        """`progress` is called at each token, and says whether to halt."""
         self._model = model
         self._device = device
         self._max_batch = load.max_batch
@@ -74,19 +79,34 @@ class Sampler:
     def generate(self, request: Generate, version: int, slab: torch.Tensor | None) -> list[Completion]:
         """`slab` is the KV cache's memory, if any was set aside."""
         prompts = [self._encode(*item, request.max_new_tokens) for item in enumerate(request.prompts)]
-        random = torch.Generator(self._device).manual_seed(request.seed)
+        made = request.begun or [
+            Completion(prompt=prompt, tokens=[], logprobs=[], text=self._decode([]), version=version)
+            for prompt in prompts
+        ]
+        seed = (request.seed + sum(len(one.tokens) for one in made)) % 2**64  # no draw is used twice
+        random = torch.Generator(self._device).manual_seed(seed)
         # Similar lengths need less padding, and with the longest first, memory runs out early if at all.
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        done: dict[int, Completion] = {}
+        order = [index for index, one in enumerate(made) if self.unfinished(one, request)]
+        order.sort(key=lambda index: (-len(made[index].tokens), -len(prompts[index])))
         capacity = self._caches.capacity(slab, max(map(len, prompts), default=0) + request.max_new_tokens)
-        while len(done) < len(order):
-            length = len(prompts[order[len(done)]]) + request.max_new_tokens
+        start, halted = 0, False
+        while start < len(order) and not halted:
+            first = made[order[start]]
+            length = len(first.prompt) + request.max_new_tokens
             size = self._max_batch if capacity is None else min(self._max_batch, capacity // length)
-            indices = order[len(done) : len(done) + size]
-            cache = self._caches.options(slab, length)
-            batch = self._batch([prompts[index] for index in indices], request, random, version, cache)
-            done.update(zip(indices, batch, strict=True))
-        return [done[index] for index in range(len(prompts))]
+            indices = [i for i in order[start : start + size] if len(made[i].tokens) == len(first.tokens)]
+            draw, cache = (
+                _Draw(request.temperature, random, self._progress),
+                self._caches.options(slab, length),
+            )
+            batch = self._batch([made[index] for index in indices], request, draw, version, cache)
+            for index, one in zip(indices, batch, strict=True):
+                made[index] = one
+            start, halted = start + len(indices), draw.halted
+        return made
+
+    def unfinished(self, one: Completion, request: Generate) -> bool:
+        return len(one.tokens) < request.max_new_tokens and not (one.tokens and one.tokens[-1] in self._stops)
 
     def _encode(self, index: int, prompt: str | list[int], max_new_tokens: int) -> list[int]:
         if isinstance(prompt, str) and self._tokenizer is None:
@@ -109,27 +129,24 @@ class Sampler:
         return tokens
 
     def _batch(
-        self,
-        prompts: list[list[int]],
-        request: Generate,
-        random: torch.Generator,
-        version: int,
-        cache: dict[str, Any],
+        self, begun: list[Completion], request: Generate, draw: _Draw, version: int, cache: dict[str, Any]
     ) -> list[Completion]:
+        """All that are `begun` have as many new tokens."""
+        prompts = [one.prompt + one.tokens for one in begun]
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-        draw = _Draw(request.temperature, random, self._progress)
         sequences = self._model.generate(
             input_ids=ids.to(self._device),
             attention_mask=mask.long().to(self._device),
-            max_new_tokens=request.max_new_tokens,
+            max_new_tokens=request.max_new_tokens - len(begun[0].tokens),
             logits_processor=LogitsProcessorList([draw]),
+            stopping_criteria=StoppingCriteriaList([draw.stops]),
             **cache,
         )
         completions = []
-        rows = zip(prompts, sequences[:, width:].tolist(), torch.cat(draw.logprobs, dim=1).cpu(), strict=True)
-        for prompt, tokens, logprobs in rows:
+        rows = zip(begun, sequences[:, width:].tolist(), torch.cat(draw.logprobs, dim=1).cpu(), strict=True)
+        for one, tokens, logprobs in rows:
             end = next((at + 1 for at, token in enumerate(tokens) if token in self._stops), len(tokens))
             if not logprobs[:end].isfinite().all():
                 raise ChangeoverError(
@@ -138,10 +155,10 @@ class Sampler:
                 )
             completions.append(
                 Completion(
-                    prompt=prompt,
-                    tokens=tokens[:end],
-                    logprobs=logprobs[:end].tolist(),
-                    text=self._decode(tokens[:end]),
+                    prompt=one.prompt,
+                    tokens=one.tokens + tokens[:end],
+                    logprobs=one.logprobs + logprobs[:end].tolist(),
+                    text=self._decode(one.tokens + tokens[:end]),
                     version=version,
                 )
             )

@@ -9,6 +9,7 @@ from changeover.engines.local.messages import (
     Completion,
     Control,
     Generate,
+    Halt,
     Load,
     Progress,
     Release,
@@ -33,13 +34,17 @@ class Worker:
         from changeover.engines.local.sampling import Sampler
         from changeover.sync.timeline import Timeline
 
+        def progress() -> bool:
+            channel.send(Progress())
+            return channel.waiting()  # only a Halt is sent before the answer
+
         transformers.logging.disable_progress_bar()
         devices = take_device(placement, load.device)
         if placement.size > 1:
             join_group(placement, devices, max(load.timeout, LOAD_SECONDS))
         self._placement = placement
         model = load_shard(load, devices, placement.rank)
-        self._sampler = Sampler(model, load, devices[placement.rank], lambda: channel.send(Progress()))
+        self._sampler = Sampler(model, load, devices[placement.rank], progress)
         self._adapter = LocalAdapter(model, devices[placement.rank], placement, load)
         self._rank = Rank(self._adapter)
         self._timeline = Timeline()
@@ -48,11 +53,13 @@ class Worker:
         rank, timeline = self._rank, self._timeline
         answer = rank.status()
         completions: list[Completion] = []
+        halted = False
         match request:
             case Generate():
                 timeline.begin("generate")
                 completions, failure = self._generate(request)
                 answer = rank.status(failure)
+                halted = any(self._sampler.unfinished(one, request) for one in completions)
             case Control(command):
                 if command.verb in _TRACED and (command.verb == "sleep" or answer.state != "serving"):
                     timeline.begin(command.verb)
@@ -65,7 +72,7 @@ class Worker:
                 answer = rank.attempt(lambda: rank.resume(tags))
         timeline.end()
         phases, timeline.phases = timeline.phases, []
-        return Result(answer, phases, completions if self._placement.rank == 0 else [])
+        return Result(answer, phases, completions if self._placement.rank == 0 else [], halted)
 
     def _generate(self, request: Generate) -> tuple[list[Completion], Fault | None]:
         try:
@@ -98,7 +105,8 @@ def main() -> None:
         request = channel.receive()
         worker = Worker(channel, placement, request)
         while request is not None:
-            channel.send(worker.answer(request))
+            if not isinstance(request, Halt):
+                channel.send(worker.answer(request))
             request = channel.receive()
     except Exception as error:
         channel.send(Crash(_explain(error)))
