@@ -6,17 +6,24 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 
+from changeover.cli.grpo import loop
 from changeover.cli.grpo.display import show
 from changeover.cli.grpo.job import Spans, Status, Step
 from changeover.cli.grpo.trace import Trace
 from changeover.cli.main import main
+from changeover.cli.ranks import Rank
+from changeover.errors import ChangeoverError
 from changeover.sync.report import Phase
 from tests.engines.tiny_checkpoints import random_model, save_checkpoint
+from tests.support import processes
 
 REWARD = """
 def share_of_a(completion, answer):
@@ -205,3 +212,27 @@ def test_help_does_not_import_torch():
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "transformers"}
+
+
+def start_slowly(job, device, dtype):
+    """As a large engine does. It fails if any rank begins to load the trainer meanwhile."""
+    time.sleep(2)
+    if loading := list(Path(job.model).glob("loading-*")):
+        raise ChangeoverError(f"the trainer is loading beside the engine: {loading}")
+    return SimpleNamespace(engine=None, close=lambda: None)
+
+
+def test_no_rank_loads_the_trainer_until_the_engine_has_started(project):
+    def train(rank):
+        def policy(job, device):
+            Path(job.model, f"loading-{rank}").touch()
+            raise ChangeoverError("it may load now")
+
+        job = SimpleNamespace(model=str(project / "model"))
+        with (
+            patch.multiple(loop, Policy=policy, Task=lambda job: None),
+            processes.fails("it may load now"),
+        ):
+            loop.train(Rank(rank, 2, torch.device("cpu"), lambda event: None), job, start_slowly)
+
+    processes.run(processes.Side(train, 2))

@@ -107,6 +107,9 @@ def train(rank: Rank, job: Job, start: engines.Start = engines.start, address: s
             announce("Loading the engine")
             generator = start(job, rank.device, compute_dtype(rank.device))
             stack.callback(generator.close)
+        # An engine sizes itself from the memory that is free as it starts, and SGLang stops if its GPUs
+        # differ in that. So no rank loads the trainer meanwhile.
+        dist.all_reduce(torch.zeros(1))
         engine = generator and generator.engine
         announce("Loading the trainer")
         policy = Policy(job, rank.device)

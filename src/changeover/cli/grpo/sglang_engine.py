@@ -43,6 +43,8 @@ class Generator:
                 sleep_on_idle=True,
                 **options,
             )
+            if not (job.lora or job.separate):  # the trainer has yet to load, and each rollout wakes it
+                self.engine.release_memory_occupation(["kv_cache"])
         except Exception as error:
             raise ChangeoverError(f"SGLang didn't start on {job.model}: {describe(error)}") from error
         _restore_nccl_settings(before)
