@@ -190,15 +190,20 @@ def test_nothing_is_served_from_a_cache_that_could_not_be_cleared(engine):
         ("sleep begin write end", "serving"),
         ("begin write sleep end", "broken"),
         ("sleep write", "serving"),
+        ("sleep write0", "mapped"),
+        ("sleep reload0", "mapped"),
+        ("begin write! begin write0 end", "broken"),
+        ("begin write0 end", "serving"),
     ],
 )
 def test_the_engines_own_updates(engine, steps, state):
-    """A step with ! fails after writing, and one with - fails before. Each letter after : is a tensor."""
+    """A step with ! fails after writing, one with - fails before, and one with 0 is given no tensor. Each
+    letter after : is a tensor."""
     for step in steps.split():
         if step == "sleep":
             engine.toy.own.release()
             engine.toy.own.resume()
         else:
-            kind, _, names = step.rstrip("!-").partition(":")
-            engine.stock(kind, fails=step[-1] in "!-", wrote=step[-1] != "-", names=names)
+            kind, _, names = step.rstrip("!-0").partition(":")
+            engine.stock(kind, fails=step[-1] in "!-", wrote=step[-1] not in "-0", names=names)
     assert engine.toy.own.guard.state == state

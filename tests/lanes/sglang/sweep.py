@@ -3,10 +3,12 @@
 import logging
 from importlib import import_module, metadata
 
+import torch
+
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.static import StaticState
 from changeover.engines.sglang.weights import Weights
-from tests.lanes.sweep.architectures import HEADS, MOE
+from tests.lanes.sweep.architectures import GEMMA4_MOE, LINEAR, MOE
 from tests.lanes.sweep.driver import RANKS, Case, main
 from tests.lanes.sweep.fp8 import BlockFP8
 
@@ -29,24 +31,26 @@ class NemotronH(Case):
 
 # Published configurations have these fields, and SGLang needs them.
 DEEPSEEK = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-LINEAR = HEADS | {
-    "layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2,
-    "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}  # fmt: skip
+TRITON = {"attention_backend": "triton"}
+TOWER_SCALARS = ("vision_tower.*.layer_scalar",)  # SGLang has them, and transformers doesn't
+HYBRID = {"full_attention_interval": 2}
 CASES = [
     *(Case(name) for name in (
         "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "phi", "phi3", "olmo", "olmo2",
         "granite", "cohere", "cohere2", "starcoder2", "stablelm", "glm4", "gpt2", "opt", "mixtral",
-        "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe", "persimmon",
+        "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe", "persimmon", "qwen3_vl", "qwen3_vl_moe",
     )),
     Case("gemma2", {"hidden_act": "gelu_pytorch_tanh"}, frozen=("model.normalizer",)),
     Case("gpt_bigcode", {"multi_query": False}),
     Case("gpt_bigcode", variant="multi-query"),
     Case("mamba2", {"rms_norm": True, "intermediate_size": 256}),
     NemotronH("nemotron_h", {"n_groups": 8}),  # as published; SGLang takes no other number from these files
-    Case("qwen3_next", LINEAR | MOE | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
-    Case("gpt_oss", options={"attention_backend": "triton"}),
+    Case("qwen3_next", LINEAR | HYBRID | MOE | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
+    Case("qwen3_5", HYBRID),
+    Case("qwen3_5_moe", HYBRID),
+    Case("gemma4", options=TRITON, frozen=TOWER_SCALARS),
+    Case("gemma4", GEMMA4_MOE, TRITON, "with experts", TOWER_SCALARS),
+    Case("gpt_oss", options=TRITON),
     Case("deepseek_v2", DEEPSEEK | {"scoring_func": "softmax", "topk_method": "greedy"}),
     Case("deepseek_v3", DEEPSEEK),
     Case("deepseek_v3", DEEPSEEK, {"enforce_shared_experts_fusion": True}, "shared expert fused"),
@@ -59,6 +63,15 @@ _place = {}
 def start(rank, port):
     _place.update(rank=rank, port=port)
     logging.getLogger("sglang").setLevel(logging.ERROR)
+    for kernel in (
+        "sigmoid_mul",
+        "qk_gemma_rmsnorm",
+        "qk_gemma_rmsnorm_with_gate",
+        "qkvzba_split_reshape_cat_contiguous",
+    ):
+        setattr(
+            torch.ops.sgl_kernel, f"fused_{kernel}_cpu", None
+        )  # Qwen3.5's file looks them up as it is imported
 
 
 class Adapter(EngineAdapter):
@@ -69,14 +82,14 @@ class Adapter(EngineAdapter):
     def __init__(self, model):
         self._weights, self.rank = Weights(model), _place["rank"]
         self.quantize, self.frozen = self._weights.quantize, self._weights.frozen
-        self.module, self.load_weights = self._weights.module, self._weights.load_weights
+        self.module, self.load_weights = self._weights.module, self._weights
         self.static = StaticState(self.module)
 
     def updating(self, config, wrote):
         return self._weights.unpacked(config.frozen, wrote)
 
     def check(self, config):
-        self._weights.check(config.frozen)
+        self._weights.check()
 
     def release(self, tags, *, keep_weights):
         import_module("torch_memory_saver").torch_memory_saver.pause("weights")

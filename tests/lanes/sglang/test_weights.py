@@ -1,5 +1,8 @@
 """Formats of weights, through SGLang's real loaders at TP2 and without a scheduler, as in the sweep."""
 
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import peft
 import pytest
 import torch
@@ -9,7 +12,7 @@ from changeover import Sender
 from changeover.engines.base.messages import Command, LinkConfig
 from tests.lanes.sglang import sweep
 from tests.lanes.sweep import driver
-from tests.lanes.sweep.architectures import SMALL, randomise
+from tests.lanes.sweep.architectures import GEMMA4_MOE, SMALL, randomise
 from tests.lanes.sweep.driver import Case, Workers, run_case
 from tests.lanes.sweep.fp8 import BlockFP8
 from tests.support.formats import dyadic
@@ -40,6 +43,7 @@ def _like(old, data):
 def start(rank, port):
     sweep.start(rank, port)
     driver.Worker.sizes, driver.Worker.nap, driver.Worker.take = sizes, nap, take
+    driver.Worker.replicate_queries, driver.Worker.route = replicate_queries, route
 
 
 def sizes(worker):
@@ -52,6 +56,26 @@ def nap(worker):
     rank.answer(Command("attach", worker._config))
     rank.release(["weights"])
     rank.resume(["weights"])
+
+
+def replicate_queries(worker):
+    """SGLang's own step for --dcp-replicate-q-proj. The option itself needs a GPU."""
+    from sglang.srt.model_executor import model_runner
+
+    parallel = SimpleNamespace(dcp_group=model_runner.get_parallel().tp_group)
+    with patch.object(model_runner, "get_parallel", lambda: parallel):
+        model_runner.ModelRunner._prepare_replicated_q_proj(
+            SimpleNamespace(model=worker._rank.adapter.module)
+        )
+
+
+@torch.no_grad()
+def route(worker, hidden):
+    """The logits of Gemma 4's first router."""
+    modules = worker._rank.adapter.module.named_modules()
+    router = next(module for name, module in modules if name.endswith(".router"))
+    router.norm.forward = router.norm.forward_native
+    return router(torch.tensor(hidden, dtype=torch.bfloat16)).tolist()
 
 
 def take(worker):
@@ -93,6 +117,34 @@ def test_mla_and_the_shared_expert(workers, tmp_path, fused):
         report = send(workers, sender)
     # Each rank is sent its own shard once, and nothing else. The vocabulary's 6 rows of padding are filled.
     assert report.bytes == sum(sum(rank.values()) for rank in held) - 2 * 6 * SMALL["hidden_size"] * 2
+
+
+def test_weights_that_are_gathered_at_start_up_are_refused(workers, tmp_path):
+    case = Case("deepseek_v3", sweep.DEEPSEEK)
+    begin(workers, case.model(0), tmp_path, {})
+    workers.call("replicate_queries")
+    with (
+        Sender(case.model(1), tmp_path, receivers=2) as sender,
+        fails("proj_qrep_weight", "w_kc_qrep", "stale"),
+    ):
+        send(workers, sender)
+    assert workers.call("differences", str(tmp_path / "0")) == [[], []]
+
+
+def test_a_router_that_folds_its_scale_at_a_forward_pass_follows_each_sync(workers, tmp_path):
+    case, hidden = Case("gemma4", GEMMA4_MOE), torch.randn(3, SMALL["hidden_size"]).bfloat16()
+    model = case.model(0)
+    begin(workers, model, tmp_path, sweep.TRITON, frozen=sweep.TOWER_SCALARS)
+    router = model.model.language_model.layers[0].router
+    with Sender(model, tmp_path, receivers=2) as sender:
+        for version in (1, 2):
+            workers.call("route", hidden.tolist())
+            model.load_state_dict(case.model(version).state_dict())
+            send(workers, sender)
+            scaled = torch.nn.functional.rms_norm(hidden.float(), hidden.shape[1:]) * router.scale.float()
+            expected = scaled @ router.proj.weight.float().T / hidden.shape[1] ** 0.5
+            for logits in workers.call("route", hidden.tolist()):
+                assert (torch.tensor(logits) - expected).norm() < 0.02 * expected.norm()
 
 
 def test_repacked_experts_are_exact_at_the_same_addresses(workers, tmp_path):

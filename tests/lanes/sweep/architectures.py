@@ -1,7 +1,9 @@
 """Tiny transformers configurations, by model type. An engine's sweep picks from these and adds its own."""
 
+from copy import deepcopy
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SMALL = {
     "vocab_size": 250, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2,
@@ -21,6 +23,33 @@ MLA = MHA | {
         "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0,
     },
 }  # fmt: skip
+LINEAR = HEADS | {
+    "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+}  # fmt: skip
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6], "mrope_interleaved": True}
+QWEN3_5 = LINEAR | {"head_dim": 128, "rope_parameters": MROPE | {"partial_rotary_factor": 0.25}}
+GEMMA4 = HEADS | {
+    "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 64,
+    "vocab_size_per_layer_input": 250, "hidden_size_per_layer_input": 16,
+}  # fmt: skip
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+TOWER = {
+    "depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2, "out_hidden_size": 128,
+    "patch_size": 2, "num_position_embeddings": 16,
+}  # fmt: skip
+TOWERS = {
+    "gemma4": {
+        "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2,
+        "num_key_value_heads": 2, "head_dim": 32, "patch_size": 2, "position_embedding_size": 16,
+        "use_clipped_linears": True, "standardize": True,
+    },
+    "qwen3_5": TOWER | {"deepstack_visual_indexes": []},
+    "qwen3_5_moe": TOWER | {"deepstack_visual_indexes": []},
+    "qwen3_vl": TOWER | {"deepstack_visual_indexes": [0]},
+    "qwen3_vl_moe": TOWER | {"deepstack_visual_indexes": [0]},
+}  # fmt: skip
+"""Of the vision-language models. Their entries below are for the language model."""
 
 ARCHITECTURES = {
     "llama": {},
@@ -58,13 +87,24 @@ ARCHITECTURES = {
     "deepseek_v3": ROUTED | MLA | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe": ROUTED | HEADS,
     "gpt_oss": MOE | HEADS | {"num_local_experts": 4},
+    "gemma4_text": GEMMA4 | GEMMA4_MOE,
+    "gemma4": GEMMA4,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5 | MOE | {"num_experts": 4, "shared_expert_intermediate_size": 64},
+    "qwen3_vl": HEADS | {"rope_parameters": MROPE},
+    # Each expert's gate_up_proj is square, so only its values show which way round it is.
+    "qwen3_vl_moe": HEADS | MOE | {"rope_parameters": MROPE, "num_experts": 4, "norm_topk_prob": True},
 }  # fmt: skip
 
 
 def build(model_type, settings, version):
     """A bf16 model in which every weight, norms and biases too, depends on the version."""
-    config = AutoConfig.for_model(model_type, **SMALL | settings)
-    return randomise(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), version)
+    fields, auto = deepcopy(SMALL | settings), AutoModelForCausalLM
+    if model_type in TOWERS:
+        fields = {"text_config": fields, "vision_config": deepcopy(TOWERS[model_type])}
+        auto = AutoModelForImageTextToText
+    config = AutoConfig.for_model(model_type, **fields)
+    return randomise(auto.from_config(config, dtype=torch.bfloat16), version)
 
 
 @torch.no_grad()

@@ -7,8 +7,9 @@ The two functions run in each of two worker processes, so they must be importabl
     load(folder, options)      build this rank's model from a checkpoint as the engine does at start-up, and
                                return the `EngineAdapter` that the plugin would make for it
 
-For each case the workers load version 0, and then for each later version have their weights poisoned, receive
-from a transformers model in this process, and compare every tensor with a fresh load of that version's files.
+For each case the workers start from dummy weights, or from version 0 if something isn't sent. For each later
+version they have their weights poisoned, receive from a transformers model in this process, and compare every
+parameter, buffer and attribute with a fresh load of that version's files.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from changeover import ChangeoverError, Sender
 from changeover.engines.base.messages import Command, LinkConfig
@@ -44,6 +46,8 @@ class Case:
     """Tells apart the rows of one architecture."""
     frozen: tuple = ()
     ignore: tuple = ()
+    dummy: bool = True
+    """Whether the engine starts from dummy weights, if nothing is frozen."""
 
     def model(self, version):
         return build(self.model_type, ARCHITECTURES.get(self.model_type, {}) | self.settings, version)
@@ -68,9 +72,9 @@ class Worker:
     def __init__(self, load):
         self._load = load
 
-    def load(self, folder, options, config):
+    def load(self, folder, options, config, dummy=False):
         self._options, self._config = options, config
-        self._rank = Rank(self._load(folder, options))
+        self._rank = Rank(self._load(folder, options | ({"load_format": "dummy"} if dummy else {})))
 
     def receive(self):
         module, frozen = self._rank.adapter.module, (*self._config.frozen, *self._rank.adapter.frozen)
@@ -145,12 +149,23 @@ class Workers:
             process.join()
 
 
+def save(model, folder):
+    """Qwen3-VL-MoE is published with experts as [E, in, out], and transformers saves [E, out, in]."""
+    model.save_pretrained(folder)
+    if model.config.model_type == "qwen3_vl_moe":
+        saved = load_file(folder / "model.safetensors")
+        turned = {
+            name: (t.mT if ".experts." in name else t).contiguous().clone() for name, t in saved.items()
+        }
+        save_file(turned, folder / "model.safetensors", {"format": "pt"})
+
+
 def run_case(workers, case, folder):
     """The result's cell in the table. It begins with "exact", "refused" or "WRONG"."""
     for version in (0, *VERSIONS):
-        case.model(version).save_pretrained(folder / str(version))
+        save(case.model(version), folder / str(version))
     config = LinkConfig(address=str(folder), replica="engine", timeout=SECONDS / 2, frozen=case.frozen)
-    workers.call("load", str(folder / "0"), case.options, config)
+    workers.call("load", str(folder / "0"), case.options, config, case.dummy and not case.frozen)
     trainer = case.model(0)
     try:
         with Sender(trainer, folder, receivers=RANKS, timeout=config.timeout, ignore=case.ignore) as sender:

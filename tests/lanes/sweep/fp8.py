@@ -25,6 +25,7 @@ ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
 @dataclass
 class BlockFP8(Case):
     quantization: dict = field(default_factory=dict)
+    dummy: bool = False  # no trainer has the scales of the KV cache
 
     def model(self, version):
         settings = ARCHITECTURES[self.model_type] | self.settings | WIDE | HEADS[self.model_type]

@@ -15,6 +15,7 @@ KINDS = {
     "dense": ("qwen2", LONG),
     "text": ("llama", {}),  # Qwen2 would ignore our tokenizer
     "moe": ("qwen3_moe", LONG),
+    "gemma4": ("gemma4_text", {"enable_moe_block": False}),
     "mla": ("deepseek_v3", {"kv_lora_rank": 256, "qk_rope_head_dim": 64}),
 }
 ENDLESS = 30_000

@@ -54,7 +54,7 @@ class Probes:
         """As some layers do at their first forward pass. A view follows the weight, and a copy doesn't."""
         attention = self.get_model().model.layers[0].self_attn
         weight = attention.q_norm.weight.data
-        attention._wp_fp32 = {"copy": weight.clone(), "view": weight[1:], "none": None}[kind]
+        attention.kept = {"copy": weight.clone(), "view": weight[1:], "none": None}[kind]
 
     def probe_configure(self, path, value):
         """For settings that vLLM doesn't start with on a CPU. Returns the old value."""

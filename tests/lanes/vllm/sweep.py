@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import torch
 
-from tests.lanes.sweep.architectures import ARCHITECTURES, HEADS, MOE
+from tests.lanes.sweep.architectures import ARCHITECTURES, HEADS, LINEAR, MOE
 from tests.lanes.sweep.driver import RANKS, Case, main
 from tests.lanes.sweep.fp8 import BlockFP8
 
@@ -18,15 +18,11 @@ SPECIAL = {
     "olmoe": {"moe_intermediate_size": 192},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
 }
-RENAMED = {"phimoe": {"hf_overrides": {"architectures": ["PhiMoEForCausalLM"]}}}
+OPTIONS = {"phimoe": {"hf_overrides": {"architectures": ["PhiMoEForCausalLM"]}}}
 EXPERTS = MOE | {"num_local_experts": 4}
 EP = {"enable_expert_parallel": True}
-LINEAR = {
-    "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-}  # fmt: skip
 CASES = [
-    *(Case(name, SPECIAL.get(name, {}), RENAMED.get(name, {})) for name in ARCHITECTURES),
+    *(Case(name, SPECIAL.get(name, {}), OPTIONS.get(name, {})) for name in ARCHITECTURES),
     Case("gpt_neox"),
     Case("gptj", {"rotary_dim": 16}),
     Case("bloom"),
@@ -35,7 +31,7 @@ CASES = [
     Case("nemotron", HEADS),
     Case("seed_oss", HEADS),
     Case("llama4_text", EXPERTS | HEADS | {"intermediate_size_mlp": 192}),
-    Case("qwen3_next", MOE | HEADS | LINEAR | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
+    Case("qwen3_next", MOE | LINEAR | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
     Case("qwen3_moe", options=EP, variant="expert parallel"),
     Case("deepseek_v3", LATENT, {"fuse_shared": True}, variant="shared expert fused"),
     Case("qwen3_moe", {"moe_intermediate_size": 48}, variant="experts padded for the kernel"),

@@ -1,11 +1,14 @@
 """vLLM's own weight-transfer calls, with "changeover" as their backend and a plain Sender."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import psutil
 import pytest
 
 import changeover
 from tests.lanes.vllm import engines, models
+from tests.support.ports import free_port
 from tests.support.weights import overwrite
 
 
@@ -37,6 +40,16 @@ def test_updates_with_and_without_sleep(server, trainer, expected, address):
         server.post("/wake_up", params={"tags": "kv_cache"}).raise_for_status()
         assert engines.answers(server) == expected[1]
         assert engines.version(server) == 2
+
+
+@pytest.mark.short
+def test_a_tcp_address_is_not_taken_for_a_folder(server, trainer, expected):
+    address, token = f"tcp://127.0.0.1:{free_port()}", "a secret"
+    introduce(server, address=address, token=token).raise_for_status()
+    assert not Path(psutil.Process(engines.probe(server, "probe_pid")[0]).cwd(), "tcp:").exists()
+    with changeover.Sender(trainer, address, receivers=2, token=token) as sender:
+        update(server, sender)[0].raise_for_status()
+    assert engines.answers(server) == expected[2]
 
 
 def test_a_failure_breaks_the_engine_until_the_next_update(server, trainer, expected, address):

@@ -40,7 +40,7 @@ def test_a_mismatch_is_named_and_the_old_weights_serve(server, weights, expected
 def test_a_layer_that_has_copied_its_weights_is_refused(server, weights, expected):
     with changeover.connect(weights, server.url) as link:
         engines.probe(server, "probe_cache_a_weight", "copy")
-        with fails("model.layers.0.self_attn", "_wp_fp32", "stale"):
+        with fails("model.layers.0.self_attn.kept", "stale"):
             link.sync()
         assert engines.answers(server) == expected[1]
         engines.probe(server, "probe_cache_a_weight", "view")

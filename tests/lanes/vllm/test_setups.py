@@ -110,6 +110,100 @@ def test_vllms_own_calls_beside_a_link(checkpoint):
     elsewhere(use, **IN_PROCESS)
 
 
+def register_backend():
+    """One of vLLM's kind, as its NCCL backend is, that reads each tensor from a checkpoint."""
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    from vllm.distributed.weight_transfer.base import WeightTransferEngine
+
+    class FromFiles(WeightTransferEngine):
+        def update_weights(self, info):
+            saved = models.tensors(info["folder"])
+            self.model.load_weights((name, saved[name]) for name in info["names"])
+
+        def unused(self, *args):
+            pass
+
+        init_transfer_engine = start_weight_update = finish_weight_update = unused
+        receive_weights = trainer_send_weights = shutdown = unused
+
+    WeightTransferEngineFactory.register_engine("files", FromFiles)
+
+
+@pytest.mark.needs("vllm.v1.worker.gpu_worker:Worker.start_draft_weight_update")
+def test_vllms_own_sessions_mend_the_engine_only_by_writing(checkpoint):
+    first, second = checkpoint("dense", 1), checkpoint("dense", 2)
+    names = list(models.tensors(second))
+
+    def session(llm, *chunks):
+        llm.start_weight_update()
+        for chunk in chunks:
+            llm.update_weights({"update_info": {"names": chunk, "folder": second}})
+        llm.finish_weight_update()
+
+    def use():
+        register_backend()
+        with (
+            engines.llm(first, weight_transfer_config={"backend": "files"}, **ALONE) as llm,
+            changeover.connect(models.model("dense", 3), llm),
+        ):
+            for cause in ("broken", "dropped in sleep"):
+                if cause == "broken":
+                    with fails("no.such.tensor"):
+                        session(llm, [*names[:5], "no.such.tensor"])
+                else:
+                    llm.sleep(2)
+                    llm.wake_up()
+                for chunks in ([], [[]]):
+                    with fails(cause):
+                        engines.answers(llm)
+                    session(llm, *chunks)
+                with fails(cause):
+                    engines.answers(llm)
+                session(llm, names[:5], names[5:], [])
+                assert models.gap("dense", 2, models.PROMPTS[0], *engines.answers(llm)[0]) < models.ROUNDING
+
+    elsewhere(use, **IN_PROCESS)
+
+
+def test_persistent_buffers_are_synced_and_need_a_source(checkpoint):
+    """Gemma 4 scales each layer's output by one."""
+    folder, scalar = checkpoint("gemma4", 0), "*.layer_scalar"
+
+    def use():
+        model = models.model("gemma4", 1)
+        with engines.llm(folder, load_format="dummy", **ALONE) as llm:
+            with changeover.connect(model, llm, ignore=scalar) as link, fails("layers.0.layer_scalar"):
+                link.sync()
+            with fails("layer_scalar", "dummy weights"):
+                changeover.connect(model, llm, ignore=scalar, frozen=scalar)
+            with changeover.connect(model, llm, offload=[]) as link:
+                for version in (1, 2):
+                    overwrite(model.state_dict(), models.model("gemma4", version).state_dict())
+                    sent = [layer.layer_scalar.item() for layer in model.model.layers]
+                    with link.rollout():
+                        (held,) = llm.apply_model(
+                            lambda m: [one.layer_scalar.item() for one in m.model.layers]
+                        )
+                        assert held == sent and engines.answers(llm)
+
+    elsewhere(use, **IN_PROCESS)
+
+
+def test_dummy_scales_of_a_kv_cache_are_refused(checkpoint):
+    """A CPU has no quantised KV cache, so the number is set as vLLM's processing would set it."""
+    folder = checkpoint("dense", 0)
+
+    def use():
+        with engines.llm(folder, load_format="dummy", **ALONE) as llm:
+            (attention,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
+            assert attention._k_scale_float == 1
+            attention._k_scale_float = 4e-4
+            with fails("KV cache are dummy weights"):
+                changeover.connect(models.model("dense", 1), llm)
+
+    elsewhere(use, **IN_PROCESS)
+
+
 def test_a_vision_tower_is_updated_or_frozen(checkpoint):
     image = Image.fromarray(torch.arange(28 * 28 * 3).mul(7).to(torch.uint8).view(28, 28, 3).numpy())
     prompts = [{"prompt": "w5 <image> w6", "multi_modal_data": {"image": image}}]

@@ -47,6 +47,8 @@ class EngineAdapter(ABC):
     """Those that have to be awake for a sync."""
     keeps_weights = False
     """Whether the weights' values survive every release."""
+    dummy = False
+    """Whether it was started on random weights, which can't be frozen."""
     serves_in_session = True
     """Whether it can generate between the begin and the end of one of its own updates."""
     warning: str | None = None

@@ -28,7 +28,7 @@ class Rank:
         self.report: Report | None = None
         """Of the last sync, if it succeeded."""
         self._receiver: Receiver | None = None
-        self._lost: list[str] = []
+        self._lost = self._unfrozen() if adapter.dummy else []
 
     def answer(self, command: Command) -> Answer:
         return self.attempt(partial(self._run, command))
@@ -88,7 +88,7 @@ class Rank:
         wrote: Callable[[], bool],
         names: Set[str] = frozenset(),
     ) -> None:
-        """`run` is one of the engine's own update calls, and `wrote` is asked only if it raises. By the time
+        """`run` is one of the engine's own update calls, and `wrote` is asked afterwards. By the time
         it ends, `names` holds the tensors that it is known to have loaded."""
         self.guard.begin_update()
         try:
@@ -96,7 +96,7 @@ class Rank:
         except BaseException:
             self.guard.end_stock_step(step, names, failed=True, wrote=wrote())
             raise
-        if self.guard.end_stock_step(step, names, failed=False, wrote=True):
+        if self.guard.end_stock_step(step, names, failed=False, wrote=wrote()):
             self._lost = []
 
     @property
@@ -150,8 +150,8 @@ class Rank:
             )
         if lost := [name for name in self._lost if matches(name, config.frozen)]:
             raise MismatchError(
-                f"{some(lost)} can't be frozen: they were dropped in a sleep, or half written, before this "
-                "link. Send them once, or restart the engine.",
+                f"{some(lost)} can't be frozen: they are dummy weights, or were dropped in a sleep or half "
+                "written before this link. Send them once, or restart the engine on a real checkpoint.",
                 tensors=lost,
             )
 
@@ -186,8 +186,11 @@ class Rank:
         finally:
             self.guard.end_sync(None if self.report is None else self.report.version, wrote=wrote())
             if self.report is None and wrote():
-                saved = (entry.name for entry in Inventory(self.adapter.module, ["*"]).entries)
-                self._lost = [name for name in saved if not matches(name, self._frozen)]
+                self._lost = self._unfrozen()
+
+    def _unfrozen(self) -> list[str]:
+        saved = (entry.name for entry in Inventory(self.adapter.module, ["*"]).entries)
+        return [name for name in saved if not matches(name, self._frozen)]
 
     def _detach(self) -> None:
         receiver, self._receiver = self._receiver, None

@@ -141,6 +141,8 @@ class Guard:
                 self._spoilt |= names
                 if session is not None:
                     session.whole = False
+        elif step in ("write", "reload") and not wrote:
+            return False
         elif step == "reload":
             return self._refill()
         elif step == "write":

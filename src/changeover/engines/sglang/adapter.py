@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from changeover.engines.base.adapter import EngineAdapter
+from changeover.engines.base.derived import refuse_random_scales
 from changeover.engines.base.messages import LinkConfig
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
 from changeover.engines.base.static import StaticState
@@ -47,13 +48,16 @@ class SGLangAdapter(EngineAdapter):
         self.gpu = None if self._device.type == "cpu" else identify(self._device)
         self._can_sleep = bool(setting("enable_memory_saver"))
         self.keeps_weights = not self._can_sleep or bool(setting("enable_weights_cpu_backup"))
+        self.dummy = setting("load_format") == "dummy"
         self.warning = HOOKS.warning(HOOKS.installed)
 
         self._runner, drafts = scheduler.tp_worker.model_runner, releases.draft_runners(scheduler)
         paths = {runner.model_config.model_path for runner in (self._runner, *drafts)}
         self.weights = Weights(self._runner.model, [runner.model for runner in drafts], len(paths) == 1)
-        self.module, self.load_weights = self.weights.module, self.weights.load_weights
+        self.module, self.load_weights = self.weights.module, self.weights
         self.quantize, self.frozen = self.weights.quantize, self.weights.frozen
+        if self.dummy and setting("kv_cache_dtype") not in ("auto", "bf16", "bfloat16"):
+            refuse_random_scales(self.module, releases.KV_NUMBERS)
         self.static = StaticState(self.module)
         self._released = self.released()
 
@@ -68,7 +72,7 @@ class SGLangAdapter(EngineAdapter):
     def check(self, config: LinkConfig) -> None:
         if reason := self._obstacle(config):
             raise ChangeoverError(reason)
-        self.weights.check(config.frozen)
+        self.weights.check()
 
     def share(self, ranks_on: Mapping[str, int]) -> None:
         if self.gpu is not None and not self._can_sleep:
@@ -119,9 +123,12 @@ class SGLangAdapter(EngineAdapter):
             return "Weights on the host can't be synced. Drop --cpu-offload-gb and --offload-group-size."
         external = scheduler.enable_hicache_storage or setting("enable_lmcache") or setting("enable_flexkv")
         if external and not config.keep_cache:
-            return "Its external KV store would go stale. Start it without one, or pass keep_cache=True."
+            return (
+                "Its external KV store would go stale. Start it without one. Pass keep_cache=True only if "
+                "answers may depend on what older weights computed."
+            )
         if releases.in_session(scheduler):
-            return "One of SGLang's own updates is open. Call end_weight_update first."
+            return "One of SGLang's own updates is open. Send the rest of it, then call end_weight_update."
         if self.released() - self._released:
             return "Its memory has been released for a checkpoint of its processes. Restore that first."
         return releases.own_refusal(self._runner.model)

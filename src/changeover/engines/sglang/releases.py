@@ -131,6 +131,7 @@ _SETTINGS = {
         ("get_parallel", "", "parallel:Parallel", "dwdp_size", {"since": "0.5.17"}),
         ("get_memory", "", "memory:Memory", "enable_lmcache", {}),
         ("get_memory", "", "memory:Memory", "enable_flexkv", {"since": "0.5.16"}),
+        ("get_model", "", "model:Model", "load_format kv_cache_dtype", {}),
         ("get_model", "", "model:Model", "weight_cache_mode", {"since": "0.5.17"}),
         ("get_exec", "features.", "exec_:ExecFeatures", "enable_memory_saver enable_weights_cpu_backup", {}),
         ("get_exec", "offload.", "exec_:ExecOffload", "cpu_offload_gb offload_group_size", {}),
@@ -163,15 +164,16 @@ THROUGH_LOADER = (None, "flattened_bucket", "auto", "safetensors", "pt")
 """The values of `load_format` with which SGLang's updates write only by the model's `load_weights`."""
 KV_SCALES = ("*.k_scale", "*.v_scale")
 """Parameters that an FP8 model's attention layers have, and that no trainer does."""
-DERIVED = frozenset({
-    "_mega_moe_weights_built", "_megamoe_weights_built", "_hpc_q_norm_w_fp32", "_attn_res_cw_cache",
-    "_mix_up_weight_padded", "_split2_hi", "_qk_gamma_bf16", "_fused_hc_weights", "_mix_flydsl_weights",
-    "_downsample_linear_weight", "_fused_norm_weight_fp32",
-})  # fmt: skip
-"""See base/derived.py. These are the ones for which SGLang doesn't refuse its own updates."""
+KV_NUMBERS = ("k_scale_float", "v_scale_float")
+"""What they become."""
+PACKED_ONCE = frozenset({"_mega_moe_weights_built", "_megamoe_weights_built"})
+"""Flags of a layer that has rearranged its parameters in place, and would skip that after an update."""
 CASTS = {"_weight_fp32": "weight"}
 """Buffers that a layer fills from a parameter at its first forward pass, as GLM's router does before 0.5.19.
 Each sync fills them again."""
+FOLDS = {"_scale_fused": "fuse_scale"}
+"""Flags of a layer that has folded a parameter into a child's buffer at its first forward pass, as Gemma 4's
+router does, and the methods that do so. Each sync calls them again."""
 
 
 def kind_of(request: Any) -> str | None:

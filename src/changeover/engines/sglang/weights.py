@@ -15,12 +15,15 @@ from changeover.formats.fp8_block import Fp8Block
 from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import matches, walk
 from changeover.layout.records import dtype_name
+from changeover.sync.destination import Sources
 
 DRAFT = "draft."
 _SAMPLES = 4096
 
 
 class Weights:
+    """It is also the loader that a Receiver is given."""
+
     def __init__(
         self, target: nn.Module, drafts: Sequence[nn.Module] = (), one_checkpoint: bool = True
     ) -> None:
@@ -28,6 +31,7 @@ class Weights:
         self._drafts: list[Any] = list(drafts)
         self.models = [target, *drafts]
         self._one_checkpoint = one_checkpoint
+        self._declared: Sequence[str] = ()
         # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
         self.module: Any = nn.ModuleDict({"_orig_mod": target})
         if drafts:
@@ -52,12 +56,24 @@ class Weights:
         storages = (parameter.untyped_storage() for parameter in self.module.parameters())
         return sum({s.data_ptr(): s.nbytes() for s in storages if s.device.type == "cuda"}.values())
 
-    def check(self, frozen: Sequence[str]) -> None:
+    def check(self) -> None:
         if self._misfits:
             raise ChangeoverError(self._misfits[0])
-        refuse_derived(self.module, releases.DERIVED, frozen)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def review(self, sources: Sources) -> Iterable[str]:
+        """See `sync.destination.Reviewer`."""
+        for prefix, module in walk(self.module):
+            packed = any(vars(module).get(flag) for flag in releases.PACKED_ONCE)
+            if packed and any(sources(parameter) is not None for parameter in module.parameters()):
+                raise UnsupportedError(
+                    f"{prefix[:-1]} is packed for Mega-MoE, which SGLang does only once, so it can't take "
+                    "new weights; choose another MoE back end"
+                )
+        casts = (f"*.{cast}" for cast in releases.CASTS)
+        refuse_derived(self.module, lambda tensor: sources(tensor) is not None, [*self._declared, *casts])
+        return ()
+
+    def __call__(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not self._drafts:
             self._target.load_weights(weights)
             return
@@ -79,7 +95,7 @@ class Weights:
         self.module.expert_slots = [] if placement is None else placement.physical_to_logical_map_cpu.tolist()
         for module in self.module.modules():  # Kimi-VL's tower keeps these for each size of image it has seen
             vars(module).get("_interpolated_pos_emb_cache", {}).clear()
-        opened = []
+        opened, self._declared = [], frozen
         try:
             for layer in self._layers:
                 layer.unpack(frozen)
@@ -90,10 +106,7 @@ class Weights:
             for layer in opened:
                 layer.repack(written)
         for module in self.module.modules():
-            for cast, source in releases.CASTS.items():
-                if (kept := module._buffers.get(cast)) is not None:
-                    with torch.inference_mode():
-                        kept.copy_(getattr(module, source))
+            _derive_again(module)
         for model in self.models:  # after a failed update of its own, SGLang would raise at a forward pass
             if vars(model).get("_weights_invalid_error"):
                 vars(model)["_weights_invalid_error"] = None
@@ -153,6 +166,17 @@ class _Layer:
     def _sample(self) -> list[torch.Tensor]:
         flat = (parameter.data.flatten() for parameter in self._module.parameters())
         return [one[:: len(one) // _SAMPLES | 1].clone().view(torch.uint8) for one in flat]
+
+
+def _derive_again(module: nn.Module) -> None:
+    for cast, source in releases.CASTS.items():
+        if (kept := module._buffers.get(cast)) is not None:
+            with torch.inference_mode():
+                kept.copy_(getattr(module, source))
+    for flag, method in releases.FOLDS.items():
+        if vars(module).get(flag):
+            with torch.inference_mode():
+                getattr(module, method)()
 
 
 def _is_fp8(method: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from changeover.engines.base.adapter import EngineAdapter
-from changeover.engines.base.derived import refuse_derived
+from changeover.engines.base.derived import refuse_random_scales
 from changeover.engines.base.messages import LinkConfig
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
 from changeover.engines.vllm import releases
@@ -38,6 +38,9 @@ class WorkerAdapter(EngineAdapter):
         )
         self.module, self.frozen = weights.module, weights.frozen
         self.quantize = Fp8Block.name if _fp8_blocks(config) else None
+        self.dummy = config.load_config.load_format == "dummy"
+        if self.dummy:
+            refuse_random_scales(self.module, releases.KV_NUMBERS)
         self.keeps_weights = not config.model_config.enable_sleep_mode
         self._pool = Pool(None if self.keeps_weights else releases.ALLOCATOR.get()(), asleep)
         if self._pool.has_dropped_weights():
@@ -55,7 +58,6 @@ class WorkerAdapter(EngineAdapter):
 
     def check(self, config: LinkConfig) -> None:
         _check_settings(self._config)
-        refuse_derived(self.module, releases.DERIVED, config.frozen)
 
     def share(self, ranks_on: Mapping[str, int]) -> None:
         if self.keeps_weights and self._device.type != "cpu":
@@ -93,7 +95,7 @@ class WorkerAdapter(EngineAdapter):
     @contextmanager
     def updating(self, config: LinkConfig, wrote: Callable[[], bool]) -> Iterator[None]:
         self._wait_for_device()
-        with self._weights.unpacked():
+        with self._weights.unpacked(config.frozen):
             yield
         releases.after_update(self._worker)
         self._wait_for_device()

@@ -57,7 +57,7 @@ def _config_of(init_info: object) -> LinkConfig:
             raise ValueError("`address` is missing")
     except (msgspec.ValidationError, ValueError) as error:
         raise ChangeoverError(
-            f"init_info is wrong: {error!s:.200}. Give the Sender's directory as address, and optionally "
+            f"init_info is wrong: {error!s:.200}. Give the Sender's address, and optionally token, "
             "timeout, replica, frozen, in_flight and keep_cache."
         ) from None
     return config

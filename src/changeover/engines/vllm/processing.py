@@ -75,6 +75,19 @@ def as_built(layer: nn.Module) -> tuple[dict[str, torch.Tensor], set[str]]:
     return dict(parameters), {*buffers, *unrecorded}
 
 
+def own_buffers(layer: nn.Module) -> list[str]:
+    """Those that no checkpoint has, though vLLM may call them persistent: private ones, attention's scales,
+    maps of experts, and what processing has added. The others are weights, and need a source."""
+    layer_info, unrecorded = _records()
+    built = () if is_attention(layer) else layer_info(layer).restore_metadata[1]
+    return [
+        name
+        for name, buffer in layer._buffers.items()
+        if name.startswith("_")
+        or not (name in built or (name in unrecorded and buffer is not None and buffer.is_floating_point()))
+    ]
+
+
 @cache
 def _records() -> tuple[Any, set[str]]:
     return releases.LAYER_INFO.get(), releases.UNRECORDED.get()

@@ -31,6 +31,7 @@ members(
     "vllm.config:VllmConfig",
     "model_config parallel_config offload_config quant_config speculative_config weight_transfer_config",
 )
+members("vllm.config", "VllmConfig.load_config LoadConfig.load_format")
 members("vllm.config:ModelConfig", "dtype enable_sleep_mode")
 members(
     "vllm.config:ParallelConfig", "world_size data_parallel_size enable_eplb distributed_executor_backend"
@@ -243,18 +244,9 @@ ONCE_FLAGS = ("_already_called_process_weights_after_loading", "_zentorch_proces
 """A layer, or its method, that has one of these skips its processing."""
 KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 """Optional parameters of attention, which older releases delete once they have been read."""
+KV_NUMBERS = ("_k_scale_float", "_v_scale_float")
+"""What they become, if the KV cache is quantised."""
 UNPADDED = "weight_loader_numel"
-DERIVED = frozenset(
-    {
-        "_combined_gate_weight",
-        "_wp_fp32",
-        "_stable_full_lm_head_weight",
-        "_ll_weights",
-        "_transformed_l1",
-        "patch_pos_embed",
-    }
-)
-"""See base/derived.py."""
 NOT_STATE = ("vllm.config", "vllm.distributed", "vllm.platforms", "transformers", "logging", "threading")
 """Objects from these packages lead from a layer to the rest of the program."""
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from changeover.engines.base.derived import refuse_derived
 from changeover.engines.vllm import processing, releases
 from changeover.engines.vllm.layer import Layer
 from changeover.errors import MismatchError, some
@@ -36,6 +37,7 @@ class Weights:
         """Processing has left their values alone, in new parameters that the loader can't use."""
         self._attention: list[Layer] = []
         self._written: list[Layer] = []
+        self._declared: Sequence[str] = ()
         for model in [target] if draft is None else [target, draft]:
             processing.refuse_own_steps(model)
         scaled = {
@@ -68,9 +70,9 @@ class Weights:
         return self._repacked
 
     @contextmanager
-    def unpacked(self) -> Iterator[None]:
+    def unpacked(self, frozen: Sequence[str]) -> Iterator[None]:
         """If the block succeeds, what it wrote is repacked. Nothing live is written before it."""
-        repacked = self.study()
+        repacked, self._declared = self.study(), frozen
         try:
             with releases.SET_CONFIG.get()(self._config), self._loadable(), self._as_built(repacked):
                 yield
@@ -105,11 +107,13 @@ class Weights:
             if missing:
                 raise MismatchError(
                     f"{some(missing)} can't be frozen alone, because vLLM repacks a layer's tensors "
-                    "together; send all of that layer or none of it",
+                    "together; send all of that layer, or freeze it all if none of it is trained",
                     tensors=missing,
                 )
             written.append(layer)
             staged.update(*(packed.get(name) or () for name, home in layer.homes.items() if home is None))
+        renewed = [layer.module for layer in (*written, *self._attention)]
+        refuse_derived(self.module, lambda tensor: sources(tensor) is not None, self._declared, renewed)
         if staged:
             log.warning(
                 "vLLM keeps %s in a format that has no room for the checkpoint's, so every sync will hold "
@@ -175,8 +179,7 @@ class Weights:
         saved = [registry.copy() for registry in registries]
         try:
             for module in with_buffers:
-                # As in vLLM's own check of a checkpoint, only parameters need a source.
-                module._non_persistent_buffers_set.update(module._buffers)
+                module._non_persistent_buffers_set.update(processing.own_buffers(module))
             for layer in layers:
                 layer.provide()
                 layer.unpack(layer.inlets)

@@ -51,7 +51,9 @@ def stock(wrapper: Any, method: str, args: Any, kwargs: Any) -> str:
     def run(rank: Rank) -> None:
         if method in _UPDATES:
             call = partial(getattr(wrapper.worker, method), *args, **kwargs)
-            rank.stock_update(_UPDATES[method], call, lambda: _UPDATES[method] in ("write", "reload"))
+            step = _UPDATES[method]
+            writes = step in ("write", "reload") and not _is_empty(args[0] if args else kwargs)
+            rank.stock_update(step, call, lambda: writes)
         else:
             _MEMORY[method](rank, *args, **kwargs)
 
@@ -67,6 +69,14 @@ def results(answers: list[Answer]) -> list[None]:
     if errors := [one.fault.error() for one in answers if one.fault]:
         raise merged(errors)
     return [None] * len(answers)
+
+
+def _is_empty(given: object) -> bool:
+    """Whether an update's argument offers no tensor. vLLM's backends list theirs as `names`."""
+    if isinstance(given, list | tuple):  # of named tensors, or of each rank's `update_info`
+        return all(isinstance(one, dict) and _is_empty(one) for one in given)
+    keys = ("names", "update_info", "weights_iterator")
+    return isinstance(given, dict) and any(_is_empty(given.get(key)) for key in keys)
 
 
 def _on_rank(worker: Any, action: Callable[[Rank], Answer]) -> str:

@@ -47,6 +47,9 @@ def test_a_wrong_shape_by_a_stock_route_does_not_kill_the_engine(live):
     assert not success and "[3]" in message and "[128]" in message
     with pytest.raises(Exception, match="broken"):
         outputs(live.engine)
+    assert stock_update(live.engine, {})[0]
+    with pytest.raises(Exception, match="broken"):
+        outputs(live.engine)
     assert stock_update(live.engine, MODELS[1].state_dict())[0]
     assert outputs(live.engine) == live.fresh[1]
 

@@ -14,9 +14,14 @@ def prepare_torch(_):
     # vLLM picks kernels by these, and only the portable ones have stand-ins.
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    # LLaVA's file imports this for another model, and it needs torchvision.
-    unused = SimpleNamespace(_num_image_tokens=None)
-    sys.modules["transformers.models.pixtral.image_processing_pixtral"] = unused
+    # Models' files import these, which need torchvision, for their images and videos.
+    for module, name in {
+        "pixtral.image_processing_pixtral": "_num_image_tokens",
+        "qwen2_vl.image_processing_qwen2_vl": "smart_resize",
+        "qwen3_vl.video_processing_qwen3_vl": "smart_resize",
+        "gemma4.image_processing_gemma4": "get_aspect_ratio_preserving_size",
+    }.items():
+        sys.modules[f"transformers.models.{module}"] = SimpleNamespace(**{name: None})
 
 
 def choose_cpu(platforms):
