@@ -74,7 +74,8 @@ def route(worker, hidden):
     """The logits of Gemma 4's first router."""
     modules = worker._rank.adapter.module.named_modules()
     router = next(module for name, module in modules if name.endswith(".router"))
-    router.norm.forward = router.norm.forward_native
+    # A GPU's kernel always multiplies by the norm's weight, and the plain form does so only if told to.
+    router.norm.forward, router.norm.with_scale = router.norm.forward_native, True
     return router(torch.tensor(hidden, dtype=torch.bfloat16)).tolist()
 
 

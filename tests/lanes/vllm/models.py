@@ -8,14 +8,14 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
-from tests.lanes.sweep.architectures import ARCHITECTURES, SMALL, build, randomise
+from tests.lanes.sweep.architectures import ARCHITECTURES, GEMMA4_MOE, SMALL, build, randomise
 
 LONG = {"max_position_embeddings": 32768}
 KINDS = {
     "dense": ("qwen2", LONG),
     "text": ("llama", {}),  # Qwen2 would ignore our tokenizer
     "moe": ("qwen3_moe", LONG),
-    "gemma4": ("gemma4_text", {"enable_moe_block": False}),
+    "gemma4": ("gemma4_text", dict.fromkeys(GEMMA4_MOE) | {"enable_moe_block": False}),
     "mla": ("deepseek_v3", {"kv_lora_rank": 256, "qk_rope_head_dim": 64}),
 }
 ENDLESS = 30_000

@@ -46,7 +46,7 @@ def test_updates_with_and_without_sleep(server, trainer, expected, address):
 def test_a_tcp_address_is_not_taken_for_a_folder(server, trainer, expected):
     address, token = f"tcp://127.0.0.1:{free_port()}", "a secret"
     introduce(server, address=address, token=token).raise_for_status()
-    assert not Path(psutil.Process(engines.probe(server, "probe_pid")[0]).cwd(), "tcp:").exists()
+    assert not Path(psutil.Process(int(engines.probe(server, "probe_pid")[0])).cwd(), "tcp:").exists()
     with changeover.Sender(trainer, address, receivers=2, token=token) as sender:
         update(server, sender)[0].raise_for_status()
     assert engines.answers(server) == expected[2]
