@@ -70,7 +70,7 @@ def truncate(folder):
         ({"tower_weight": None}, str, "tower.weight; send what is missing, or list it in --frozen if"),
         ({"tower_weight": torch.ones(2, 3)}, str, "tower.weight"),
         ({"tower_weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}, str, "isn't quantised"),
-        ({"other_weight": torch.ones(2)}, str, "doesn't need in --ignore"),
+        ({"other_weight": torch.ones(2)}, str, "no effect on the logits in --ignore"),
     ],
 )
 def test_a_bad_checkpoint_leaves_the_old_weights_serving(

@@ -36,7 +36,7 @@ def raising(message):
 @pytest.mark.parametrize(
     ("update", "ending"),
     [
-        (syncing(SPARE), f"doesn't need in {KEYS}.ignore=..."),
+        (syncing(SPARE), f"no effect on the logits in {KEYS}.ignore=..."),
         (
             syncing(SHORT),
             f"list it in {KEYS}.frozen=... if the trainer has no such weight and it never changes",

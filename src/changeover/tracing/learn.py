@@ -164,7 +164,7 @@ def _blame(sandbox: Sandbox, samples: Samples, error: Exception) -> MismatchErro
             break
     message = (
         f"the engine's loader rejected {what}: {describe(error):.500}; build both sides from the same "
-        "configuration, or list the tensor in Sender(ignore=...) only if it has no effect on the logits"
+        "configuration, or list a tensor that has no effect on the logits in Sender(ignore=...)"
     )
     if name is None:
         return MismatchError(message)
