@@ -22,7 +22,8 @@ from changeover.cli.main import main
 from changeover.cli.ranks import Rank
 from changeover.errors import ChangeoverError
 from changeover.sync.report import Phase
-from tests.engines.tiny_checkpoints import random_model, save_checkpoint
+from tests.engines.tiny_checkpoints import VOCABULARY, random_model, save_checkpoint
+from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.support import processes
 
 REWARD = """
@@ -130,6 +131,21 @@ def test_lora_trains_adapters_and_skips_the_rest(project, device):
     total, adapted = start.num_parameters(), sum(start.get_parameter(name).numel() for name in changed)
     sizes = [(row["sync_bytes"] // width, row["skipped_bytes"] // width) for row in rows]
     assert sizes == [(total, 0), (adapted, total - adapted), (adapted, total - adapted)]
+
+
+@pytest.mark.long
+def test_a_vision_language_model_trains_on_text(project):
+    build("qwen3_vl", ARCHITECTURES["qwen3_vl"] | {"vocab_size": VOCABULARY}, 0).save_pretrained(
+        project / "model"
+    )
+    options = "--model model --data data.jsonl --reward letters:share_of_a --device cpu --max-new-tokens 8"
+    run = grpo(project, f"{options} --lr 0.02 --steps 2 --save trained --json")
+    assert run.returncode == 0, run.stderr
+    rows = [json.loads(line) for line in run.stdout.splitlines()]
+    assert len(rows) == 2 and all(row["grad_norm"] > 0 and row["logprob_gap"] < 1e-3 for row in rows)
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    start, trained = (load(project / name, dtype="float32").state_dict() for name in ("model", "trained"))
+    assert all(weight.equal(trained[name]) == ("visual" in name) for name, weight in start.items())
 
 
 def test_an_error_on_a_rank_is_one_message(project):

@@ -113,3 +113,13 @@ def test_a_draft_model_is_updated_or_declared_frozen(tmp_path):
                     assert norm == probes.digest(draft.model.norm.weight)
                     last = probe(engine, "digests"), probe(engine, "digests", draft=True)
         assert last == (fresh, fresh_draft)
+
+
+def test_dummy_weights_cannot_be_frozen_until_they_have_been_sent(tmp_path):
+    model, norm = tiny("qwen3", 1), {"frozen": "model.norm.weight", "ignore": "model.norm.weight"}
+    with Server(saved(model, tmp_path), tp_size=1, load_format="dummy") as server:
+        with fails("model.norm.weight", "dummy weights"):
+            changeover.connect(model, server.url, **norm)
+        for options in ({}, norm):
+            with changeover.connect(model, server.url, **options) as link:
+                assert link.sync().version == 1
