@@ -22,7 +22,7 @@ PAIRS += [("float32", "bfloat16"), ("bfloat16", "float16"), ("float16", "bfloat1
 
 # rows, columns, then the source's and the target's (offset, row stride, column stride)
 GEOMETRIES = {
-    "flat": (1, 40_000, (0, 0, 1), (16, 0, 1)),
+    "flat": (1, 40_016, (0, 0, 1), (16, 0, 1)),
     "rows": (70, 96, (32, 160, 1), (0, 112, 1)),
     "ragged": (7, 1001, (3, 1003, 1), (1, 1001, 1)),
     "misaligned": (1, 64, (1, 0, 1), (0, 0, 1)),
@@ -154,7 +154,12 @@ def test_no_two_flipped_bits_in_constant_data_cancel():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
 def test_values_that_are_not_finite_are_noticed_in_the_same_pass(place, dtype):
     dtype = getattr(torch, dtype)
-    for shape, form in (((2, 160), lambda t: t), ((3, 7), lambda t: t[:, 1:]), ((17, 20), torch.t)):
+    for shape, form in (
+        ((2, 9600), lambda t: t),
+        ((2, 160), lambda t: t[:, 32:]),
+        ((3, 7), lambda t: t[:, 1:]),
+        ((17, 20), torch.t),
+    ):
         largest = torch.full(shape, torch.finfo(dtype).max, device=place)
         assert not checksum_of(form(largest.to(dtype)))[1] and not checksum_of(form((-largest).to(dtype)))[1]
         for column, value in enumerate([torch.nan] * 4 if "fn" in str(dtype) else [torch.nan, -torch.inf], 1):

@@ -290,20 +290,14 @@ def test_a_numpy_array_never_dangles():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings", ["expandable_segments:True", "backend:cudaMallocAsync", "no host mapping"]
-)
-def test_other_allocators_and_older_drivers(settings):
+@pytest.mark.parametrize("settings", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_other_allocators(settings):
     import subprocess
     import sys
 
-    old = settings == "no host mapping"
     program = f"""
 import torch, changeover
-from changeover.memory import cuda, gpu_chunk
 from tests.support.weights import Tensors, step
-def refuse(self): raise cuda.DriverError("cuMemCreate failed with CUDA_ERROR_INVALID_VALUE")
-if {old}: gpu_chunk._Backup._pin_virtual = refuse
 tensor, arena = torch.randn(1 << 24, device="cuda"), changeover.Arena()
 expected, engine = tensor.cpu(), Tensors({{"w": torch.zeros_like(tensor)}})
 arena.adopt(tensor); arena.sleep()
@@ -316,7 +310,7 @@ if {"expandable" in settings}:
     with arena.region("new"): new = torch.ones(1 << 24, device="cuda")
     assert arena.resident_bytes("new") >= new.nbytes
 """
-    environment = os.environ | ({} if old else {"PYTORCH_ALLOC_CONF": settings})
+    environment = os.environ | {"PYTORCH_ALLOC_CONF": settings}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, timeout=200)
     assert done.returncode == 0, done.stderr.decode()
 

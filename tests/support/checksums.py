@@ -9,13 +9,11 @@ TRITON = pytest.param("triton", marks=[pytest.mark.gpu] if ON_GPU else [])
 
 
 def reference(matrix):
-    """In 64-bit arithmetic, which the kernels avoid."""
     rows = matrix.cpu().flatten().clone().as_strided((matrix.numel(),), (1,)).view(torch.uint8)
     rows = rows.view(len(matrix), -1)
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % 4)).numpy()
     x = np.frombuffer(padded.tobytes(), "<u4").astype(np.uint64)
-    x = (x + np.arange(len(x), dtype=np.uint64) * 0x9E3779B1) % 2**32
+    keys = (2 * np.arange(len(x), dtype=np.uint64) + 1) * 0x9E3779B1 % 2**32
+    x = (x + keys) % 2**32
     x = (x ^ x // 2**16) * 0x7FEB352D % 2**32
-    x = (x ^ x // 2**15) * 0x846CA68B % 2**32
-    x ^= x // 2**16
-    return (int(x[::2].sum()) + int(x[1::2].sum()) * 2**32) % 2**64
+    return int(((x ^ x // 2**15) * keys).sum())

@@ -129,7 +129,8 @@ def published(model):
 
 def collectives():
     """How many this rank has started, as the process groups themselves count them."""
-    return sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
+    backends = {g._get_backend(d) for g in dist.distributed_c10d._world.pg_map for d in g._device_types}
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
 @contextmanager

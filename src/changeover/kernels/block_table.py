@@ -64,7 +64,7 @@ class BlockProgram(Launcher[_Kind]):
     def __init__(
         self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
     ) -> None:
-        super().__init__(device, run_blocks, FIELDS, len(batches), sums)
+        super().__init__(device, FIELDS, len(batches), sums)
         self._batches, self._store = batches, store
         self._native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
@@ -81,13 +81,13 @@ class BlockProgram(Launcher[_Kind]):
         factors = sources if kind.merges else None
         return [sources, written, scales, factors, factors]
 
-    def _constants(self, kind: _Kind) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _kernel(self, kind: _Kind) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         types = getattr(tl, kind.source), getattr(tl, kind.target)
         flags = self._store, kind.sums, kind.scales, kind.merges, kind.aligned, self._native
         # Four warps leave room for three blocks on a multiprocessor, which a plain store needs to fill the
         # memory bus. The rest would spill registers. Unfused, all variants round alike.
         warps = 4 if self._store and kind.aligned and not (kind.merges or kind.sums) else 8
-        return (*types, *flags), {"num_warps": warps, "enable_fp_fusion": False}
+        return run_blocks, (*types, *flags), {"num_warps": warps, "enable_fp_fusion": False}
 
 
 class RaggedSums:

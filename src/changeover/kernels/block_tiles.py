@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from changeover.kernels.tiles import as_words, mixed, share
+from changeover.kernels.tiles import as_words, shares
 from changeover.plan.copies import PLAIN_BLOCK
 
 FIELDS = 27
@@ -17,7 +17,10 @@ FIELDS = 27
           26   the number of its first word in the checksum
 """
 _FIELDS, _BLOCK = tl.constexpr(FIELDS), tl.constexpr(PLAIN_BLOCK[0])
-_CONVERT = tl.constexpr("{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, 0f00000000, $1; cvt.u32.u16 $0, t; }")
+_CONVERT = tl.constexpr(
+    "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; "
+    "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
+)
 
 
 @triton.jit
@@ -84,16 +87,19 @@ def _rounded(values: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _e4m3(values: tl.tensor, NATIVE: tl.constexpr, SINGLY: tl.constexpr) -> tl.tensor:
-    """The bits of the nearest finite FP8. GPUs before Ada have no instruction for it.
+def _e4m3_words(values: tl.tensor) -> tl.tensor:
+    """A block's FP8 values, four to a word. The instruction converts a pair, and ptxas 12.8 loses a pair that
+    is both packed with another and taken apart, so words can't be put together from single values."""
+    even, odd = tl.split(tl.reshape(values, (_BLOCK, _BLOCK // 4, 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return tl.inline_asm_elementwise(_CONVERT, "=r,r,r,r,r", [a, b, c, d], tl.uint32, is_pure=True, pack=1)
 
-    The instruction converts a pair. ptxas 12.8 loses a pair that is both packed with another and taken apart,
-    as in the checksum of an aligned merge. SINGLY, there is nothing to take apart.
-    """
-    if NATIVE and SINGLY:
-        wide = tl.inline_asm_elementwise(_CONVERT, "=r,r", [values], tl.uint32, is_pure=True, pack=1)
-        result = wide.to(tl.uint8)
-    elif NATIVE:
+
+@triton.jit
+def _e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """The bits of the nearest finite FP8. GPUs before Ada have no instruction for it."""
+    if NATIVE:
         result = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         size = tl.minimum(tl.abs(values), 448.0)
@@ -177,18 +183,25 @@ def run_blocks(
                 scale = tl.where(scale == 0, 1.0, scale)
             else:
                 scale = tl.load(place)
-            result = _e4m3(_divided(values, scale, NATIVE), NATIVE, SUM and MERGES and ALIGNED)
+            scaled = _divided(values, scale, NATIVE)
+            result = _e4m3(scaled, NATIVE)
         if STORE:
             tl.store(target, result, mask=inside)
             if SCALES == "found":
                 tl.store(place, scale)
         if SUM:
             PER_WORD: tl.constexpr = 32 // TARGET.primitive_bitwidth
-            words = as_words(result, _BLOCK, _BLOCK // PER_WORD)
+            if NATIVE and SCALES != "none":
+                words = _e4m3_words(scaled)
+            else:
+                words = as_words(result, _BLOCK, _BLOCK // PER_WORD)
             starts = ((top + tl.arange(0, _BLOCK)) * columns + left) // PER_WORD
             first_columns = left + tl.arange(0, _BLOCK // PER_WORD)[None, :] * PER_WORD
             counts = in_rows & (first_columns >= 0) & (first_columns < (columns if ALIGNED else right))
-            total = share(words, starts + tl.load(entry + 26).to(tl.int32), counts, ALIGNED)
+            index = (starts + tl.load(entry + 26).to(tl.int32))[:, None] + tl.arange(0, _BLOCK // PER_WORD)[
+                None, :
+            ]
+            total = tl.sum(shares(words, index, counts))
             if SCALES == "found":
-                total += mixed(scale.to(tl.uint32, bitcast=True), tile).to(tl.uint64) << (tile & 1) * 32
+                total += shares(scale.to(tl.uint32, bitcast=True), tile, True)
             tl.atomic_add(sums + 2 * tl.load(entry + 9), total.to(tl.int64, bitcast=True), sem="relaxed")

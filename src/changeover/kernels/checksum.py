@@ -1,13 +1,13 @@
 """What the checksum of a copy is. The Triton kernels and host.c compute the same number as this file.
 
 Take the copy's rows in order, in the target's dtype, and pad each with zeros to whole little-endian 32-bit
-words. Word k is added to k * KEY, and the result goes through three xor-shifts with two multiplications
-between them. The checksum is the sum of these, with those of odd k shifted up by 32 bits, modulo 2**64. So
-parts can be summed apart, in any order.
+words. Word k has the key (2k + 1) * KEY, modulo 2**32. The key is added to it, and the result goes through an
+xor-shift, a multiplication and another xor-shift, in 32 bits. The checksum is the sum of each result times
+its key, modulo 2**64. So parts can be summed apart, in any order.
 
-Each step on a word can be undone, so any change within one word changes the checksum. The mixing isn't linear
-and depends on the place, so a wider change, however regular, goes unseen only by chance: about once in 2**32
-if it is confined to words of one parity, and otherwise once in 2**64. It is no defence against a forger.
+Each step on a word can be undone and no key is 0, so any change within one word changes the checksum. The
+mixing isn't linear and depends on the place, so a wider change, however regular, goes unseen only if
+unrelated 64-bit products happen to cancel. That isn't proved, and it is no defence against a forger.
 """
 
 import numpy as np
@@ -15,8 +15,8 @@ import numpy as np
 from changeover.layout.records import itemsize
 from changeover.plan.copies import Copy
 
-KEY, FIRST, SECOND = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
-"""The golden ratio, and the multipliers that Chris Wellons found to have the least bias for these shifts."""
+KEY, FACTOR = 0x9E3779B1, 0x7FEB352D
+"""The golden ratio, and the first multiplier of Chris Wellons's hash lowbias32."""
 
 _EXPONENTS = {
     "float64": 0x7FF00000,
@@ -44,11 +44,9 @@ def words_in(copy: Copy, elements: int) -> int:
 
 def of_words(words: np.ndarray, first: int, mask: int) -> tuple[int, bool]:
     """The share of the words from number `first` on, and whether any has a whole run of `mask` set."""
-    mixed = np.arange(first, first + len(words), dtype=np.uint32) * np.uint32(KEY) + words
-    for shift, factor in ((16, FIRST), (15, SECOND)):
-        mixed ^= mixed >> shift
-        mixed *= np.uint32(factor)
-    mixed ^= mixed >> 16
-    even, odd = (int(mixed[(first + parity) % 2 :: 2].sum(dtype=np.uint64)) for parity in (0, 1))
+    keys = np.arange(2 * first + 1, 2 * (first + len(words)), 2, dtype=np.uint32) * np.uint32(KEY)
+    mixed = keys + words
+    mixed = (mixed ^ mixed >> 16) * np.uint32(FACTOR)
+    total = int((mixed ^ mixed >> 15).astype(np.uint64) @ keys.astype(np.uint64))
     carries = np.bitwise_or.reduce((words & np.uint32(mask)) + np.uint32(mask & ~(mask << 1)))
-    return (even + (odd << 32)) % (1 << 64), bool(int(carries) & mask << 1 & ~mask)
+    return total, bool(int(carries) & mask << 1 & ~mask)

@@ -9,7 +9,7 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
-enum { LANES = 32, STEP = 16384 }; /* a step's bytes stay in the nearest cache between copy and checksum */
+enum { STEP = 4096 }; /* a step's bytes stay in the nearest cache between copy and checksum */
 
 typedef struct {
     const char *source;
@@ -22,10 +22,10 @@ typedef struct {
     uint64_t sum, suspect;
 } Part;
 
-INLINE uint32_t mixed(uint32_t x) {
-    x = (x ^ x >> 16) * FIRST;
-    x = (x ^ x >> 15) * SECOND;
-    return x ^ x >> 16;
+INLINE uint64_t share(uint32_t x, uint32_t key) {
+    x += key;
+    x = (x ^ x >> 16) * FACTOR;
+    return (uint64_t)(x ^ x >> 15) * key;
 }
 
 INLINE void narrow(char *target, const char *source, int64_t count) {
@@ -38,39 +38,21 @@ INLINE void narrow(char *target, const char *source, int64_t count) {
 }
 
 INLINE void add(Part *part, const char *bytes, int64_t size, uint32_t word) {
-    uint32_t mask = part->exponents, lowest = mask & ~(mask << 1), carries = 0;
-    uint64_t sums[2] = {0, 0};
-    int64_t done = 0;
-    if (size >= 4 * LANES) {
-        /* Each lane sums modulo 2**32, and apart from that its top halves, which restore what overflowed. */
-        uint32_t keys[LANES], low[LANES] = {0}, high[LANES] = {0}, seen[LANES] = {0};
-        for (int i = 0; i < LANES; i++) keys[i] = (word + i) * KEY;
-        for (; done + 4 * LANES <= size; done += 4 * LANES) {
-            __builtin_prefetch(bytes + done + 2048);
-            __builtin_prefetch(bytes + done + 2048 + 64);
-            for (int i = 0; i < LANES; i++) {
-                uint32_t x;
-                memcpy(&x, bytes + done + 4 * i, 4);
-                seen[i] |= (x & mask) + lowest;
-                x = mixed(x + keys[i]);
-                keys[i] += LANES * KEY;
-                low[i] += x;
-                high[i] += x >> 16;
-            }
-        }
-        for (int i = 0; i < LANES; i++) {
-            sums[i & 1] += ((uint64_t)high[i] << 16) + (uint32_t)(low[i] - (high[i] << 16));
-            carries |= seen[i];
-        }
-    }
-    for (; done < size; done += 4) {
-        uint32_t x = 0;
-        memcpy(&x, bytes + done, size - done < 4 ? size - done : 4);
+    uint32_t mask = part->exponents, lowest = mask & ~(mask << 1), carries = 0, key = (2 * word + 1) * KEY, x;
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < size / 4; i++, key += 2 * KEY) {
+        memcpy(&x, bytes + 4 * i, 4);
         carries |= (x & mask) + lowest;
-        sums[done / 4 & 1] += mixed(x + (word + (uint32_t)(done / 4)) * KEY);
+        sum += share(x, key);
     }
-    part->sum += sums[word & 1] + (sums[~word & 1] << 32);
-    part->suspect |= (carries & mask << 1 & ~mask) != 0;
+    if (size % 4) {
+        uint32_t last = 0;
+        memcpy(&last, bytes + size / 4 * 4, size % 4);
+        carries |= (last & mask) + lowest;
+        sum += share(last, key);
+    }
+    part->sum += sum;
+    part->suspect |= (carries & (mask + lowest)) != 0;
 }
 
 FOR_EACH_CPU void run_parts(Part *parts, int64_t count) {

@@ -42,9 +42,9 @@ class Table:
 
 
 class Launcher(ABC, Generic[Kind]):
-    def __init__(self, device: torch.device, kernel: Any, fields: int, batches: int, sums: int) -> None:
+    def __init__(self, device: torch.device, fields: int, batches: int, sums: int) -> None:
         """`sums` is how many checksums it takes."""
-        self._device, self._kernel, self._fields, self._count = device, kernel, fields, batches
+        self._device, self._fields, self._count = device, fields, batches
         self._sums_up = sums > 0
         self._tables: dict[Kind, Table] = {}
         self._compiled: dict[Kind, tuple[Any, tuple[Any, ...]]] = {}
@@ -63,8 +63,8 @@ class Launcher(ABC, Generic[Kind]):
         """As in `Table.bind`."""
 
     @abstractmethod
-    def _constants(self, kind: Kind) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The kernel's constant arguments, and the compiler's options."""
+    def _kernel(self, kind: Kind) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """The kernel, its constant arguments, and the compiler's options."""
 
     def bind(self, sources: np.ndarray, targets: np.ndarray) -> None:
         before = self._bound
@@ -109,6 +109,6 @@ class Launcher(ABC, Generic[Kind]):
             compiled, constants = self._compiled[kind]
             compiled[(tiles, 1, 1)](*arguments, *constants)
             return
-        constants, options = self._constants(kind)
-        if compiled := self._kernel[(tiles,)](*arguments, *constants, **options):
+        kernel, constants, options = self._kernel(kind)
+        if compiled := kernel[(tiles,)](*arguments, *constants, **options):
             self._compiled[kind] = compiled, constants

@@ -13,10 +13,10 @@ from functools import cache
 from pathlib import Path
 
 from changeover.errors import describe
-from changeover.kernels.checksum import FIRST, KEY, SECOND
+from changeover.kernels.checksum import FACTOR, KEY
 
 _SOURCE = Path(__file__).with_name("host.c")
-_OPTIONS = ["-O3", "-shared", "-fPIC", f"-DKEY={KEY}u", f"-DFIRST={FIRST}u", f"-DSECOND={SECOND}u"]
+_OPTIONS = ["-O3", "-shared", "-fPIC", f"-DKEY={KEY}u", f"-DFACTOR={FACTOR}u"]
 _log = logging.getLogger("changeover")
 
 

@@ -78,10 +78,8 @@ def summing_copier(
     device: torch.device, copies: Sequence[Copy], cut: Callable[[list[Copy]], Batches] = lambda whole: [whole]
 ) -> Program:
     """It takes each copy's checksum in the same pass. `cut` makes batches of their parts."""
-    # Parts of the others could start within a word, or at an odd one.
-    fused = [_in_words(copy) and not copy.nbytes // copy.rows % 8 for copy in copies]
-    batches = cut([_as(copy, number if fused[number] else None) for number, copy in enumerate(copies)])
-    apart = [_as(copy, number) for number, copy in enumerate(copies) if not fused[number]]
+    batches = cut([_as(copy, number if _in_words(copy) else None) for number, copy in enumerate(copies)])
+    apart = [_as(copy, number) for number, copy in enumerate(copies) if not _in_words(copy)]
     kernels = _kernels(device, batches, True, len(copies))
     kernels += _kernels(device, [apart, *([] for _ in batches[1:])], False, len(copies))
     return Program(kernels, len(copies))
@@ -98,7 +96,7 @@ def _as(copy: Copy, number: int | None) -> Copy:
 
 
 def _in_words(copy: Copy) -> bool:
-    """Whether its rows, and its parts of blocks, end where words do."""
+    """Whether its rows, and its parts of blocks, end where words do. Only then can its parts be summed."""
     transform, count = copy.transform, per_word(copy)
     blocks = transform is None or count == 1 or (transform.steps[1] == 1 and not transform.start[1] % count)
     return blocks and not copy.columns % count

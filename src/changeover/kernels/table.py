@@ -9,13 +9,14 @@ import triton.language as tl
 
 from changeover.kernels.checksum import exponents, per_word
 from changeover.kernels.launcher import Launcher
-from changeover.kernels.tiles import FIELDS, run_tiles
+from changeover.kernels.tiles import FIELDS, run_tiles, sum_tiles
 from changeover.layout.records import itemsize
 from changeover.plan.copies import Copy
 
 TILE_BYTES = 16 << 10
 CHECKSUM_TILE_BYTES = 32 << 10
 WARPS = 8
+DENSE_TILE_BYTES, DENSE_STEP_BYTES, DENSE_WARPS = 128 << 10, 8 << 10, 8
 _FLOATS = ("float32", "bfloat16", "float16")
 _INTEGERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
 
@@ -29,6 +30,8 @@ class _Kind(NamedTuple):
     height: int
     width: int
     sums: bool
+    dense: bool = False
+    """For `sum_tiles`."""
 
 
 class _Row(NamedTuple):
@@ -68,7 +71,11 @@ def _classify(copy: Copy, bases: tuple[int, int], store: bool) -> tuple[_Kind, _
     ragged = columns % vector or source_strides[0] % vector or target_strides[0] % vector or starts % 16
 
     sums = copy.checksum is not None
-    if source_strides[1] == target_strides[1] == 1 and not ragged:
+    if same and not store and not ragged and source_strides == (columns if rows > 1 else 0, 1):
+        kind = _Kind("int32", "int32", False, DENSE_TILE_BYTES // 16, 4, sums, dense=True)
+        rows, columns = 1, rows * columns // vector
+        tiles = -(-columns // kind.height)
+    elif source_strides[1] == target_strides[1] == 1 and not ragged:
         height = (TILE_BYTES if store else CHECKSUM_TILE_BYTES) // (vector * max(units))
         kind = _Kind(*(("int32", "int32") if same else types), False, height, 4 if same else vector, sums)
         columns //= vector
@@ -88,7 +95,7 @@ class TableProgram(Launcher[_Kind]):
     def __init__(
         self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
     ) -> None:
-        super().__init__(device, run_tiles, FIELDS, len(batches), sums)
+        super().__init__(device, FIELDS, len(batches), sums)
         self._batches, self._store = batches, store
 
     def _rows(self, sources: list[int], targets: list[int]) -> Iterator[tuple[int, _Kind, _Row]]:
@@ -100,7 +107,9 @@ class TableProgram(Launcher[_Kind]):
     def _addresses(self, kind: _Kind, sources: np.ndarray, targets: np.ndarray) -> list[np.ndarray | None]:
         return [sources, targets if self._store else None]
 
-    def _constants(self, kind: _Kind) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _kernel(self, kind: _Kind) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        if kind.dense:
+            return sum_tiles, (kind.height, DENSE_STEP_BYTES // 16), {"num_warps": DENSE_WARPS}
         types = getattr(tl, kind.source), getattr(tl, kind.target)
         shape = kind.transposed, kind.height, kind.width
-        return (*types, self._store, kind.sums, *shape), {"num_warps": WARPS}
+        return run_tiles, (*types, self._store, kind.sums, *shape), {"num_warps": WARPS}

@@ -8,9 +8,9 @@ from changeover.kernels import checksum
 FIELDS = 12
 """A row of the table, in int64: the source's and the target's address; the source's row and column
 strides; the target's; rows; columns; the number of its first tile; the number of its checksum, and of its
-first word there, which is even; the target dtype's `exponents`."""
+first word there; the target dtype's `exponents`."""
 _FIELDS = tl.constexpr(FIELDS)
-_KEY, _FIRST, _SECOND = map(tl.constexpr, (checksum.KEY, checksum.FIRST, checksum.SECOND))
+_KEY, _FACTOR = tl.constexpr(checksum.KEY), tl.constexpr(checksum.FACTOR)
 
 
 @triton.jit
@@ -34,35 +34,56 @@ def as_words(values: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl
 
 
 @triton.jit
-def mixed(words: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """As checksum.py defines it."""
-    x = words + index.to(tl.uint32) * tl.full((), _KEY, tl.uint32)
-    x = (x ^ x >> 16) * tl.full((), _FIRST, tl.uint32)
-    x = (x ^ x >> 15) * tl.full((), _SECOND, tl.uint32)
-    return x ^ x >> 16
+def shares(words: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Each word's share of the checksum that checksum.py defines."""
+    key = tl.where(inside, (2 * index.to(tl.uint32) + 1) * tl.full((), _KEY, tl.uint32), 0)
+    x = words + key
+    x = (x ^ x >> 16) * tl.full((), _FACTOR, tl.uint32)
+    return (x ^ x >> 15).to(tl.uint64) * key.to(tl.uint64)
 
 
 @triton.jit
-def share(words: tl.tensor, starts: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
-    """Of a checksum, for rows of words whose first numbers are `starts`. If those are all EVEN, the words to
-    be shifted are known, and can be summed in 32 bits."""
-    index = starts[:, None] + tl.arange(0, words.shape[1])[None, :]
-    x = tl.where(inside, mixed(words, index), 0)
-    if EVEN:
-        even, odd = tl.split(tl.reshape(x, (words.shape[0], words.shape[1] // 2, 2)))
-        total = tl.sum(even.to(tl.uint64)) + (tl.sum(odd).to(tl.uint64) << 32)
-    else:
-        total = tl.sum(x.to(tl.uint64) << ((index & 1) * 32).to(tl.uint64))
-    return total
+def _carries(words: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return (words & mask) + (mask ^ mask & mask << 1)
 
 
 @triton.jit
-def _flag(place: tl.tensor, words: tl.tensor, mask: tl.tensor) -> None:
-    """Store 1 if any word has a whole run of `mask` set. Threads store on their own, and so never wait."""
-    lowest = mask ^ mask & mask << 1
-    a, b = tl.split(tl.reshape((words & mask) + lowest, (words.numel // 4, 2, 2)))
+def _flag(place: tl.tensor, carries: tl.tensor, mask: tl.tensor) -> None:
+    """Store 1 if a word had a whole run of `mask` set. Threads store on their own, and so never wait."""
+    a, b = tl.split(tl.reshape(carries, (carries.numel // 4, 2, 2)))
     a, b = tl.split(a | b)
-    tl.store(place + tl.zeros(a.shape, tl.int32), 1, mask=(a | b) & (mask + lowest) != 0)
+    tl.store(place + tl.zeros(a.shape, tl.int32), 1, mask=(a | b) & _carries(mask, mask) != 0)
+
+
+@triton.jit(do_not_specialize=["first"])
+def sum_tiles(
+    table: tl.tensor, owners: tl.tensor, sums: tl.tensor, first: int, HEIGHT: tl.constexpr, STEP: tl.constexpr
+) -> None:
+    """Checksums of single aligned rows, in tiles of HEIGHT vectors. Most of what is read back is such. To
+    keep up with the memory, this can't afford a mask on each word, or to add up a block's threads after each
+    step."""
+    tile = first + tl.program_id(0)
+    entry = table + tl.load(owners + tile).to(tl.int64) * _FIELDS
+    tile -= tl.load(entry + 8).to(tl.int32)
+    source = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.uint32)), 16)
+    word, mask = tl.load(entry + 10).to(tl.int32), tl.load(entry + 11).to(tl.uint32)
+    start = tile * HEIGHT * 4
+    end = tl.minimum(tl.load(entry + 7).to(tl.int32), (tile + 1) * HEIGHT) * 4
+    lanes = tl.arange(0, STEP)[:, None] * 4 + tl.arange(0, 4)[None, :]
+    total, carries = tl.zeros((STEP,), tl.uint64), tl.zeros((STEP, 4), tl.uint32)
+    while start + STEP * 4 <= end:
+        words = tl.load(source + tl.multiple_of(start, 4) + lanes)
+        total += tl.sum(shares(words, word + start + lanes, True), axis=1)
+        carries |= _carries(words, mask)
+        start += STEP * 4
+    if start < end:
+        inside = (tl.arange(0, STEP) * 4 < end - start)[:, None]
+        words = tl.load(source + tl.multiple_of(start, 4) + lanes, inside, 0)
+        total += tl.sum(shares(words, word + start + lanes, inside), axis=1)
+        carries |= _carries(words, mask)
+    totals = sums + 2 * tl.load(entry + 9)
+    tl.atomic_add(totals, tl.sum(total).to(tl.int64, bitcast=True), sem="relaxed")
+    _flag(totals + 1, carries, mask)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -139,14 +160,8 @@ def run_tiles(
             end = rows * (padded // PER_WORD) * ((BITS + 31) // 32)
             counts = starts[:, None] + tl.arange(0, COLUMNS)[None, :] < end
         totals = sums + 2 * tl.load(entry + 9)
-        starts += tl.load(entry + 10).to(tl.int32)
-        if TRANSPOSED or WIDTH == 1:
-            total = share(words, starts, counts, False)
-        else:
-            # Masks would slow the hash below the memory's speed, so a last tile takes its padding out again.
-            total = share(words, starts, True, True)
-            if (tile + 1) * HEIGHT > rows * columns:
-                total -= share(tl.zeros_like(words), starts, ~counts, True)
-        tl.atomic_add(totals, total.to(tl.int64, bitcast=True), sem="relaxed")
+        index = (starts + tl.load(entry + 10).to(tl.int32))[:, None] + tl.arange(0, COLUMNS)[None, :]
+        tl.atomic_add(totals, tl.sum(shares(words, index, counts)).to(tl.int64, bitcast=True), sem="relaxed")
         if not STORE:
-            _flag(totals + 1, words, tl.load(entry + 11).to(tl.uint32))
+            mask = tl.load(entry + 11).to(tl.uint32)
+            _flag(totals + 1, _carries(words, mask), mask)

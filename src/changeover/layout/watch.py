@@ -162,11 +162,11 @@ class Watch:
     def writes(self) -> int:
         """It rises when torch writes to any of the tensors in place, except through `.data`."""
         with torch._C.DisableTorchFunction():
-            tensors = list(filterfalse(torch.Tensor.is_inference, self._counted()))
+            tensors = self._counted()
             try:
                 return sum(map(_version_of, tensors))
             except RuntimeError:
-                return sum(map(_version_if_any, tensors))
+                return sum(map(_version_if_any, filterfalse(torch.Tensor.is_inference, tensors)))
 
     def count_write(self) -> None:
         """Do what an in-place write does, since engines key caches of their weights on `_version`."""

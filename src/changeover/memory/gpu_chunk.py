@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,9 +12,15 @@ from changeover.memory import cuda, swap, virtual
 from changeover.memory.chunk import Chunk, NoRoom, round_up
 from changeover.memory.pinned import Pinned
 
+_COPY_BYTES = 128 << 20
 _PIECE_BYTES = 2 << 30
 """Large scratch, such as a KV cache, is made of allocations of this size. The driver wipes each as a whole
 when it is freed, and whoever needs any of that memory has to wait."""
+
+
+@cache
+def _scratch(device: torch.device) -> int:
+    return cuda.allocate(device, 4)
 
 
 def _pull(device: torch.device, target: int, source: int, nbytes: int) -> None:
@@ -75,9 +82,7 @@ class GpuChunk(Chunk):
                 self._backup = self.spares.take(self.device, self.nbytes)
                 # Load the kernel now: a wake may leave no room to.
                 _pull(self.device, self._backup.address, self._backup.address, 512)
-            cuda.call(
-                "cuMemcpyAsync", self._backup.address, self.address, self.used, cuda.copy_stream(self.device)
-            )
+            self._copy(self._backup.address, self.address)
             self._mark()
 
     def settled(self) -> bool:
@@ -110,8 +115,7 @@ class GpuChunk(Chunk):
         assert self._backup is not None
         with cuda.current(self.device):
             self._map()
-            stream = cuda.copy_stream(self.device)
-            cuda.call("cuMemcpyAsync", self.address, self._backup.address, self.used, stream)
+            self._copy(self.address, self._backup.address)
             self._mark()
 
     def acquire(self) -> None:
@@ -147,6 +151,16 @@ class GpuChunk(Chunk):
         """Those that haven't gone, or been moved out."""
         storages = (storage for tenant in self.tenants if (storage := tenant()) is not None)
         return [storage for storage in storages if 0 <= storage.data_ptr() - self.location < self.nbytes]
+
+    def _copy(self, target: int, source: int) -> None:
+        """A copy engine serves one stream until that needs another engine, so the program's own copies would
+        wait for all of ours. A memset of nothing that matters lets them in between the parts."""
+        stream = cuda.copy_stream(self.device)
+        for start in range(0, self.used, _COPY_BYTES):
+            cuda.call("cuMemsetD32Async", _scratch(self.device), 0, 1, stream)
+            cuda.call(
+                "cuMemcpyAsync", target + start, source + start, min(_COPY_BYTES, self.used - start), stream
+            )
 
     def _mark(self) -> None:
         self._fence = self._fence or cuda.Fence(self.device)
