@@ -115,6 +115,9 @@ def test_memory(plan):
     assert memory["phases"]["sync"] == stage + kept(2)
     assert (memory["gpu_memory_utilization"], memory["kv_cache"]) == (0.87, 8_700_000 - kept(2))
     assert memory["kv_tokens"] == memory["kv_cache"] // (LAYERS * 2 * HEAD * 2)
+    share, free = memory["keeping_parameters"]
+    assert memory["leave_free"] == 0.94 and free == pytest.approx(share + 0.07)
+    assert 0 <= 8_750_000 - stage - share * 10_000_000 < 100_000
 
 
 DENSE = {

@@ -158,6 +158,18 @@ def test_resume(tmp_path):
     checks.assert_on_policy([before[0], *after])
 
 
+@pytest.mark.parametrize("share", [0, 1])
+def test_leave_free(tmp_path, share):
+    """Nothing leaves; or everything does, and comes back in the background."""
+    job = USUAL | jobs.tiny_inputs(tmp_path) | {f"{OPTIONS}.leave_free": share, "trainer.save_freq": 2}
+    steps = train(tmp_path, job)
+    checks.assert_on_policy(steps)
+    assert [step["changeover/planned"] for step in steps[1:]] == [0, 0]
+    for notes in checks.witnessed(tmp_path):
+        last = [note for note in notes if note["event"] == "actor eval asked"][-1]
+        assert last["offloaded"]["actor"] == {"parameters": bool(share), "state": bool(share)}
+
+
 def test_unloadable(tmp_path):
     with pytest.raises(AssertionError, match="Checkpoint engine changeover not registered"):
         train(tmp_path, USUAL | jobs.tiny_inputs(tmp_path), VERL_USE_EXTERNAL_PLUGINS="none")

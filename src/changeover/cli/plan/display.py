@@ -50,7 +50,13 @@ def text(outcome: Outcome) -> str:
     lines += [
         f"  The KV cache can have {gigabytes(memory.kv_cache)}"
         + ("." if memory.kv_tokens is None else f": {memory.kv_tokens:,} tokens a replica."),
-        f"  Set gpu_memory_utilization, or mem_fraction_static, to {memory.gpu_memory_utilization:.2f}.",
+        f"  Set gpu_memory_utilization, or mem_fraction_static, to {memory.gpu_memory_utilization:.2f}, "
+        f"and leave_free to {memory.leave_free:.2f}.",
+        "  With {:.2f} and {:.2f} instead, the trainer's parameters stay on the GPU.".format(
+            *memory.keeping_parameters
+        )
+        if memory.keeping_parameters
+        else "  The trainer's parameters can't stay on the GPU during a rollout.",
         f"  A host pins up to {gigabytes(memory.pinned_per_host)} for the offloaded trainer.",
         "",
         "Estimated times, with every link at its full rate",

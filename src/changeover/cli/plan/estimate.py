@@ -38,6 +38,9 @@ class Memory(msgspec.Struct, kw_only=True):
     kv_tokens: int | None
     """None if no layer keeps anything for each token."""
     gpu_memory_utilization: float
+    leave_free: float
+    keeping_parameters: tuple[float, float] | None
+    """The same two shares, if the trainer's parameters are to stay on the GPU. None if they can't."""
     pinned_per_host: int
 
 
@@ -107,12 +110,20 @@ def memory_of(
         "rollout": weights + cache,
         "sleep": 0,
     }
+    lower = math.floor(100 * (usable - phases["offload"]) / hardware.gpu_memory) / 100
+
+    def free(share: float) -> float:
+        """The other half of the reserve is taken even while the engine sleeps."""
+        return min(math.ceil(100 * share + 50 * hardware.reserve / hardware.gpu_memory) / 100, 1)
+
     return Memory(
         phases=phases,
         engine_weights=weights,
         kv_cache=cache,
         kv_tokens=cache * context // sequence_bytes if sequence_bytes else None,
         gpu_memory_utilization=share,
+        leave_free=free(share),
+        keeping_parameters=(lower, free(lower)) if lower * hardware.gpu_memory > weights else None,
         pinned_per_host=max(sum(kept[start : start + per_host]) for start in range(0, len(kept), per_host)),
     )
 
