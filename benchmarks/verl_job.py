@@ -47,6 +47,7 @@ ENGINES = {
     "vllm": {"compilation_config": "{mode:0,cudagraph_mode:FULL_DECODE_ONLY,max_cudagraph_capture_size:64}"},
 }  # fmt: skip
 ON_CPU = {"sglang": jobs.SGLANG, "vllm": jobs.VLLM}
+STRATEGIES = {"fsdp": jobs.FSDP1, "fsdp2": jobs.FSDP2}
 AGREEMENT = "training/rollout_actor_probs_pearson_corr"
 
 
@@ -69,7 +70,12 @@ def make_inputs(folder, model, device):
 
 def run(folder, inputs, options, more):
     engine, data = options.engine, inputs / "data.parquet"
-    job = jobs.SMALL | jobs.FSDP2 | JOB | {f"{ROLLOUT}.name": engine, f"{ROLLOUT}.max_model_len": 256}
+    job = (
+        jobs.SMALL
+        | STRATEGIES[options.strategy]
+        | JOB
+        | {f"{ROLLOUT}.name": engine, f"{ROLLOUT}.max_model_len": 256}
+    )
     job |= {f"{MODEL}.path": inputs / "model", "data.train_files": data, "data.val_files": data}
     job |= {"trainer.total_training_steps": options.steps + 1}
     if options.device == "cpu":
@@ -89,6 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("--model", default="qwen2.5-3b", help="a preset, or the config.json of a Qwen")
+    parser.add_argument("--strategy", default="fsdp2", choices=STRATEGIES, help="verl's default is fsdp")
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--steps", type=int, default=3, help="measured, after one that isn't")
     parser.add_argument("--only", choices=("stock", "changeover"))

@@ -36,11 +36,9 @@ SMALL = {
     "+ray_kwargs.ray_init.include_dashboard": False, "+ray_kwargs.ray_init.address": "local",
     "+ray_kwargs.ray_init.object_store_memory": 200_000_000,
 }  # fmt: skip
-FSDP2 = {
-    f"{ACTOR}.strategy": "fsdp2", f"{ACTOR}.fsdp_config.use_torch_compile": False,
-    f"{REF}.fsdp_config.use_torch_compile": False,
-    f"{ACTOR}.fsdp_config.param_offload": True, f"{ACTOR}.fsdp_config.optimizer_offload": True,
-}  # fmt: skip
+UNCOMPILED = {f"{model}.fsdp_config.use_torch_compile": False for model in (ACTOR, REF)}
+FSDP1 = UNCOMPILED | {f"{ACTOR}.fsdp_config.{part}_offload": True for part in ("param", "optimizer")}
+FSDP2 = FSDP1 | {f"{ACTOR}.strategy": "fsdp2"}
 SGLANG = {f"{ROLLOUT}.name": "sglang"} | {
     f"+{ROLLOUT}.engine_kwargs.sglang.{name}": value
     for name, value in {

@@ -56,6 +56,15 @@ def test_gsm8k(tmp_path):
     checks.assert_nothing_gathered(tmp_path)
 
 
+def test_defaults(tmp_path):
+    """FSDP1 with nothing offloaded."""
+    steps = train(tmp_path, SMALL | jobs.UNCOMPILED | SGLANG | CHANGEOVER | jobs.tiny_inputs(tmp_path))
+    checks.assert_on_policy(steps)
+    checks.assert_nothing_gathered(tmp_path)
+    assert all(step["changeover/bytes/direct"] == step["changeover/bytes"] for step in steps)
+    assert not any(step["changeover/planned"] for step in steps)
+
+
 def test_multi_turn(tmp_path):
     (tmp_path / "tools.py").write_text(manual.block("Qwen2.5-3B", "python"))
     job = USUAL | jobs.tiny_inputs(tmp_path) | {
@@ -198,9 +207,14 @@ def test_two_hosts(tmp_path, monkeypatch):
     assert all(0 < step["changeover/bytes/network"] < step["changeover/bytes"] for step in steps)
 
 
-def test_lora(tmp_path):
+@pytest.mark.parametrize(
+    "trainer", [FSDP2, jobs.FSDP1 | {f"{OPTIONS}.offload": "verl"}], ids=["fsdp2", "fsdp1 moved by verl"]
+)
+def test_lora(tmp_path, trainer):
     lora = {f"{MODEL}.lora_rank": 8, f"{MODEL}.lora_alpha": 16, f"{MODEL}.lora.merge": True}
-    checks.assert_on_policy(train(tmp_path, USUAL | lora | jobs.tiny_inputs(tmp_path)))
+    checks.assert_on_policy(
+        train(tmp_path, SMALL | trainer | SGLANG | CHANGEOVER | lora | jobs.tiny_inputs(tmp_path))
+    )
 
 
 def test_fp8(tmp_path):

@@ -92,13 +92,13 @@ def test_settings_reach_us():
 
 
 MISTAKES = [
-    (QWEN, f"{ACTOR}.strategy=fsdp", "strategy=fsdp2"),
+    (QWEN, f"{ACTOR}.strategy=veomni", "fsdp or fsdp2"),
     (QWEN, "trainer.use_v1=False", "use_v1=True"),
     (QWEN, f"{ROLLOUT}.name=trtllm", "sglang or vllm"),
     (QWEN, f"{ROLLOUT}.disaggregation.enabled=True", "disaggregation"),
     (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.data_parallel_size=2", "data_parallel_size=1"),
     (QWEN, f"{MODEL}.lora_rank=8", "lora.merge=True"),
-    (MOONLIGHT, f"{MODEL}.lora.rank=8 {MODEL}.lora.merge=True", "from FSDP2"),
+    (MOONLIGHT, f"{MODEL}.lora.rank=8 {MODEL}.lora.merge=True", "from FSDP"),
     (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.quantization=fp8", "quantised"),
     (QWEN, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0", "whole number"),
     (QWEN, f"{OPTIONS}.frozen=[visual]", "load_format=auto"),
@@ -140,11 +140,8 @@ def test_a_release_that_lacks_a_hook_is_refused_only_if_the_job_asks(monkeypatch
         launched(QWEN, f"{BACKEND}=naive")
 
 
-def test_without_the_override_any_strategy_is_verls_affair():
-    assert (
-        launched(QWEN, f"{BACKEND}=naive", f"{ACTOR}.strategy=fsdp").actor_rollout_ref.actor.strategy
-        == "fsdp"
-    )
+def test_without_the_override_any_setting_is_verls_affair():
+    assert launched(QWEN, f"{BACKEND}=naive", "trainer.use_v1=False").trainer.use_v1 is False
 
 
 def test_without_the_override_a_trainer_starts_on_verls_own_parts():

@@ -1,4 +1,4 @@
-"""Three GRPO steps of unmodified verl: FSDP2 on two ranks with everything offloaded, into SGLang at TP2."""
+"""Three GRPO steps of unmodified verl: its default FSDP1 on two ranks, all offloaded, into SGLang at TP2."""
 
 import pytest
 from safetensors.torch import load_file
@@ -15,7 +15,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def steps(folder):
-    job = jobs.SMALL | jobs.FSDP2 | jobs.SGLANG | jobs.tiny_inputs(folder) | {"trainer.save_freq": 2}
+    job = jobs.SMALL | jobs.FSDP1 | jobs.SGLANG | jobs.tiny_inputs(folder) | {"trainer.save_freq": 2}
     return jobs.train(folder, job | jobs.CHANGEOVER)
 
 

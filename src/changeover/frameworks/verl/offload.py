@@ -74,7 +74,7 @@ class Parts:
         if self.is_ours:
             self._load(parameters=True, gradients=False, state=False)
             self.parameters._arrivals.finish()
-        elif self.moved_by_verl and trainer.is_megatron:  # FSDP2's are read on the host
+        elif self.moved_by_verl and trainer.is_megatron:  # FSDP's are read on the host
             trainer.load(parameters=True, gradients=False, state=False)
         finish_gathers(trainer.model)
         self._wait_for_gpu()

@@ -209,7 +209,7 @@ class Trainer:
         config = self._engine.engine_config
         if self.is_megatron:
             return not (config.use_megatron_fsdp or config.override_ddp_config.get("nccl_ub"))
-        return config.strategy == "fsdp2" and not config.forward_only
+        return config.strategy in ("fsdp", "fsdp2") and not config.forward_only
 
     def load(self, *, parameters: bool, gradients: bool, state: bool) -> None:
         """With verl's own functions, as is `unload`."""

@@ -82,9 +82,9 @@ def _problems(config: Any, options: Options) -> list[str]:
             "It doesn't plug into verl's deprecated trainer. Set trainer.use_v1=True.",
         ),
         (
-            actor.strategy not in ("fsdp2", "megatron"),
-            f"The actor's strategy is {actor.strategy}. Set actor_rollout_ref.actor.strategy=fsdp2, or "
-            "model_engine=megatron.",
+            actor.strategy not in ("fsdp", "fsdp2", "megatron"),
+            f"The actor's strategy is {actor.strategy}. Set actor_rollout_ref.actor.strategy to fsdp or "
+            "fsdp2, or model_engine=megatron.",
         ),
         (
             megatron.get("vanilla_mbridge") or megatron.get("use_megatron_fsdp"),
@@ -106,7 +106,7 @@ def _problems(config: Any, options: Options) -> list[str]:
         ),
         (
             has_lora and (megatron or not model.lora.get("merge")),
-            "LoRA is synced only merged, and from FSDP2. Set actor_rollout_ref.model.lora.merge=True there, "
+            "LoRA is synced only merged, and from FSDP. Set actor_rollout_ref.model.lora.merge=True there, "
             "or use another backend.",
         ),
         (

@@ -95,6 +95,25 @@ def tells_device_from_host(module, engine):
 @after_import("verl.workers.engine.fsdp.transformer_impl")
 def _fsdp(module):
     tells_device_from_host(module, module.FSDPEngine)
+    # FSDP1 takes a model on the CPU for one that hasn't been moved to its GPU yet.
+    torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states = _nothing
+
+
+@after_import("verl.utils.fsdp_utils")
+def _fsdp1_loads_to_a_numbered_device(module):
+    load = module.load_fsdp_model_to_gpu
+
+    def numbered(model):
+        name, module.get_device_id = module.get_device_id, _nothing
+        try:
+            load(model)
+        finally:
+            module.get_device_id = name
+
+    module.load_fsdp_model_to_gpu = numbered
+    handle = torch.distributed.fsdp._flat_param.FlatParamHandle
+    move = handle.flat_param_to  # to "cpu:0" it would copy a parameter that is there already
+    handle.flat_param_to = lambda self, device, **options: move(self, device.type, **options)
 
 
 @after_import("verl.utils.model")

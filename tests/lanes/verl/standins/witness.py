@@ -72,3 +72,10 @@ def _watch(module):
     enter, leave = context.__enter__, context.__exit__
     context.__enter__ = lambda self: (_note(self, "asked"), enter(self), _note(self, "begun"))[1]
     context.__exit__ = lambda self, *error: (leave(self, *error), _note(self, "ended"))[0]
+
+
+@after_import("verl.utils.checkpoint.fsdp_checkpoint_manager")
+def _overlook_checkpoints(module):
+    """FSDP1 gathers to save one, between an update and its sync."""
+    save = module.FSDPCheckpointManager.save_checkpoint
+    module.FSDPCheckpointManager.save_checkpoint = lambda *a, **k: (save(*a, **k), _collectives())[0]
