@@ -1,5 +1,9 @@
 """Whole verl jobs on one GPU, without the override and with it: GRPO on a random model, with all offloaded.
 
+A third job has nothing to move: its engine is small enough to stay beside the trainer. A job's stall is the
+time that its steps take outside generation, less that job's. verl's own `step` won't do, since it polls every
+2 s.
+
 Run it in verl's own environment for that engine. Each job gets a network namespace of its own, because Ray
 asks cloud metadata addresses about its host. Arguments after the options are further overrides.
 """
@@ -22,9 +26,8 @@ import transformers
 from changeover.cli.bench.job import PRESETS
 from changeover.engines.local.config import read_config
 from tests.lanes.verl import jobs
-from tests.lanes.verl.jobs import ACTOR, MODEL, ROLLOUT
+from tests.lanes.verl.jobs import ACTOR, MODEL, OPTIONS, ROLLOUT
 
-TARGET = 3
 JOB = {
     "data.train_batch_size": 16, "data.max_prompt_length": 64, "data.max_response_length": 128,
     f"{ACTOR}.ppo_mini_batch_size": 16, f"{ACTOR}.ppo_micro_batch_size_per_gpu": 16,
@@ -48,6 +51,8 @@ ENGINES = {
 }  # fmt: skip
 ON_CPU = {"sglang": jobs.SGLANG, "vllm": jobs.VLLM}
 STRATEGIES = {"fsdp": jobs.FSDP1, "fsdp2": jobs.FSDP2}
+RESIDENT = {f"{ACTOR}.fsdp_config.{part}_offload": False for part in ("param", "optimizer")}
+RESIDENT |= {f"{ROLLOUT}.free_cache_engine": False, f"{ROLLOUT}.gpu_memory_utilization": 0.14}
 AGREEMENT = "training/rollout_actor_probs_pearson_corr"
 
 
@@ -98,7 +103,8 @@ def main():
     parser.add_argument("--strategy", default="fsdp2", choices=STRATEGIES, help="verl's default is fsdp")
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--steps", type=int, default=3, help="measured, after one that isn't")
-    parser.add_argument("--only", choices=("stock", "changeover"))
+    parser.add_argument("--only", choices=("stock", "changeover", "resident"))
+    parser.add_argument("--leave-free", type=float, default=0.73)
     parser.add_argument("--folder", type=Path, help="keeps the model, and each job's log and metrics")
     parser.add_argument("--timeout", type=int, default=900, help="for each job, in seconds")
     parser.add_argument("--make-inputs", action="store_true", help=argparse.SUPPRESS)
@@ -109,23 +115,30 @@ def main():
     packages = ("verl", options.engine, "torch", "transformers", "ray")
     print(", ".join(f"{package} {metadata.version(package)}" for package in packages), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, updates = (options.folder or Path(scratch)).resolve(), {}
+        folder, spent = (options.folder or Path(scratch)).resolve(), {}
         if not (folder / "data.parquet").exists():  # in a process that then leaves the GPU
             making = [*sys.argv[1:], "--make-inputs", "--folder", folder]
             subprocess.run([sys.executable, "-m", "benchmarks.verl_job", *making], check=True, timeout=600)
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))  # each job has a new home
-        for name, more in {"stock": {}, "changeover": jobs.CHANGEOVER}.items():
+        ours = jobs.CHANGEOVER | {f"{OPTIONS}.leave_free": options.leave_free}
+        for name, more in {"stock": {}, "changeover": ours, "resident": jobs.CHANGEOVER | RESIDENT}.items():
             if options.only in (None, name):
                 steps = run(folder / f"{options.engine}-{name}-{time.time():.0f}", folder, options, more)
-                updates[name] = median(steps, "timing_s/update_weights")
-                report(name, steps)
-    if len(updates) == 2:
-        ratio = updates["stock"] / updates["changeover"]
-        print(f"update_weights is {ratio:.2f} times as fast with changeover; the target is {TARGET}.")
+                spent[name] = statistics.median(outside_generation(step, name) for step in steps)
+                report(name, steps, spent[name])
+    for name in ("stock", "changeover") if len(spent) == 3 else ():
+        print(f"{name} stalls each step for {spent[name] - spent['resident']:.2f} s.")
     return None
 
 
-def report(name, steps):
+def outside_generation(step, name):
+    """Stock verl counts the engine's sleep as generation, so its figure lacks that."""
+    parts = ["timing_s/old_log_prob", "timing_s/update_actor"]
+    parts += ["timing_s/update_weights", "changeover/seconds/sleep"] if name != "resident" else []
+    return sum(step.get(part, 0) for part in parts)
+
+
+def report(name, steps, spent):
     each = ", ".join(f"{step['timing_s/update_weights']:.3f}" for step in steps)
     agreement = min(step[AGREEMENT] for step in steps)
     print(
@@ -137,7 +150,12 @@ def report(name, steps):
         key for key in steps[-1] if key.startswith(("changeover/seconds/", "changeover/overlapped"))
     )
     medians = {key.partition("/")[2]: round(median(steps, key), 3) for key in parts}
-    print("  medians:", json.dumps(medians), flush=True)
+    print("  medians:", json.dumps(medians))
+    peak = max((n for step in steps for key, n in step.items() if "resident_bytes" in key), default=0)
+    print(
+        f"  {spent:.3f} s outside generation" + bool(peak) * f"; a hand-over's peak is {peak / 1e9:.1f} GB",
+        flush=True,
+    )
     # An engine starts with other random weights, which would give no correlation.
     assert agreement > 0.9, "the engine doesn't have the trainer's weights"
 

@@ -39,7 +39,7 @@ def raising(message):
         (syncing(SPARE), f"no effect on the logits in {KEYS}.ignore=..."),
         (
             syncing(SHORT),
-            f"list it in {KEYS}.frozen=... if the trainer has no such weight and it never changes",
+            f"list it in {KEYS}.frozen=... if the engine has loaded its real values and they never change",
         ),
         (
             raising("late; look, or raise connect(timeout=...), which is 9 s"),

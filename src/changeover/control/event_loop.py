@@ -152,7 +152,7 @@ class EventLoop(Network):
         if len(body := encode(message)) > MAX_FRAME_BYTES - 4 * _MAX_RELAYED - 12:
             raise ChangeoverError(
                 f"a {type(message).__name__} message has {len(body)} bytes, over the limit of 1 GiB; "
-                "send fewer tensors from each Sender"
+                "no model this large can be synced"
             )
         framed: dict[int, bytes] = {}
         channels: dict[tuple[Connection, int], list[int]] = defaultdict(list)

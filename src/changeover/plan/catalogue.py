@@ -90,7 +90,7 @@ def pack(manifest: Manifest, holders: list[Holder], digests: Sequence[Mapping[st
 def unpack(data: bytes) -> Catalogue:
     """It comes from another process, so it is checked as a layout is."""
     if len(text := zlib.decompressobj().decompress(data, _MAX_BYTES)) == _MAX_BYTES:
-        raise ChangeoverError("the trainer's layouts take over 1 GiB; send fewer tensors from each Sender")
+        raise ChangeoverError("the trainer's layouts take over 1 GiB; no model this large can be synced")
     packed = msgspec.msgpack.decode(text, type=_Packed)
     sizes = (prod(count for count, _ in rule.axes) for rules in packed.rules.values() for rule in rules)
     check_count("shards", sum(sizes), MAX_PIECES)

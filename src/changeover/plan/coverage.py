@@ -53,8 +53,9 @@ def prove_written(
                 )
             raise MismatchError(
                 f"{clash[0]} and {clash[1]} are different tensors on the trainer, but both go to the same "
-                f"memory in the engine ({target}), which can hold only one of them; tie them on both sides "
-                "or on neither",
+                f"memory in the engine ({target}), which can hold only one of them; untie them in the "
+                "engine, "
+                "or if they are meant to be one tensor, train them tied",
                 tensors=clash,
             )
         boxes = [box for box, _ in written] + [box for r in others[buffer] for box in frame.boxes(r)]
@@ -72,7 +73,9 @@ def prove_written(
                 unwritten[name] = name + (part if absent < total else "")
     if unwritten:
         needed_formats = [scales[name] for name in unwritten if name in scales]
-        remedy = "list it in Receiver(frozen=...) if the trainer has no such weight and it never changes"
+        remedy = (
+            "list it in Receiver(frozen=...) if the engine has loaded its real values and they never change"
+        )
         raise MismatchError(
             f"nothing that the trainer sends is loaded into {some([*unwritten.values()])}; send what is "
             "missing, or "
@@ -133,10 +136,9 @@ def prove_used(manifest: Manifest, taken: Iterable[Mapping[str, Sequence[Box]]])
     if unused:
         raise MismatchError(
             f"no engine rank takes {some([*unused.values()])}; check that both sides have the same "
-            "configuration and that receivers= counts every engine rank, or leave out what isn't needed: "
-            "whole "
-            "tensors with "
-            "Sender(ignore=...), parts by sending a mapping of views",
+            "configuration and that receivers= counts every engine rank, or leave out only what has no "
+            "effect on the logits: whole tensors with Sender(ignore=...), parts by sending a mapping of "
+            "views",
             tensors=unused,
         )
 

@@ -105,7 +105,8 @@ def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:
 def check_count(things: str, count: int, most: int) -> None:
     if count > most:
         raise ChangeoverError(
-            f"the trainer has {count:,} {things}, and the limit is {most:,}; send fewer from each Sender"
+            f"the trainer has {count:,} {things}, and the limit is {most:,}; no model this large can be "
+            "synced"
         )
 
 

@@ -215,7 +215,7 @@ class ExportSource(Source):
 
 def _untraceable(what: str, *tensors: str) -> UnsupportedError:
     return UnsupportedError(
-        f"the trainer's export can't be followed for {what}; list it in Sender(ignore=...) if the engine "
-        "doesn't need it, or send a mapping of the exported tensors",
+        f"the trainer's export can't be followed for {what}; list it in Sender(ignore=...) if it has no "
+        "effect on the logits, or send a mapping of tensors that you export again before each sync",
         tensors=tensors,
     )

@@ -172,7 +172,7 @@ def _tasks(bridge: Any, source: Any, chunks: list[Any], ignore: Sequence[str]) -
     if strays := [name for name in names.values() if name not in converted]:
         raise MismatchError(
             f"{type(bridge).__name__} has no checkpoint name for {some(strays)}; check "
-            "Sender(hf_config=...), or list what the engine doesn't need, by these names, in "
+            "Sender(hf_config=...), or list what has no effect on the logits, by these names, in "
             "Sender(ignore=...)",
             tensors=strays,
         )

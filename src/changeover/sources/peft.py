@@ -19,7 +19,7 @@ from changeover.sources.base import Source
 from changeover.sources.module import ModuleSource, checkpoint_layout
 from changeover.sources.shards import Shards
 
-_REMEDY = "train plain LoRA, or send a mapping of tensors that you have merged"
+_REMEDY = "train plain LoRA, or send a mapping of tensors that you merge again before each sync"
 
 
 class PeftSource(ModuleSource):

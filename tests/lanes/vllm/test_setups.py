@@ -295,7 +295,7 @@ def test_a_draft_is_updated_or_frozen(checkpoint, tmp_path, method):
             assert kept == old | {name: new[name] for name in borrowed} != new
         copies = ["model.layers.2.embed_tokens.*", "*.shared_head.head.*"]  # vLLM uses the target's
         if method == "mtp":
-            with changeover.connect(sent, llm) as link, fails("the same memory", "tie them"):
+            with changeover.connect(sent, llm) as link, fails("the same memory", "untie them"):
                 link.sync()
         with changeover.connect(sent, llm, offload=[], ignore=copies) as link, link.rollout() as report:
             assert digests(llm) == (target, draft) and not report.fallback
