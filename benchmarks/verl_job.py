@@ -146,9 +146,7 @@ def report(name, steps, spent):
         agreement,
     )
     parts = [f"timing_s/{part}" for part in ("update_weights", "gen", "old_log_prob", "update_actor", "step")]
-    parts += sorted(
-        key for key in steps[-1] if key.startswith(("changeover/seconds/", "changeover/overlapped"))
-    )
+    parts += sorted(key for key in steps[-1] if key.startswith(("changeover/seconds/", "changeover/bytes/")))
     medians = {key.partition("/")[2]: round(median(steps, key), 3) for key in parts}
     print("  medians:", json.dumps(medians))
     peak = max((n for step in steps for key, n in step.items() if "resident_bytes" in key), default=0)

@@ -116,6 +116,34 @@ def test_training_is_bit_identical_with_a_hand_over_every_step(folder, device, r
     assert run(Side(train, ranks)) == [[4 * 20] * ranks]
 
 
+def pretend_free(monkeypatch, link, nbytes):
+    """On a device of 2 GiB, with the whole trainer on it."""
+
+    def memory(device):
+        return nbytes + sum(c.nbytes for c in link._steps.offloader._chunks() if not c.awake), 1 << 31
+
+    for module in (room, offloader):
+        monkeypatch.setattr(module, "memory", memory)
+    return lambda: memory(None)[0]
+
+
+def test_more_leaves_if_the_engine_has_no_room_after_all(monkeypatch, caplog):
+    toy = Toy()
+    model, critic = copy.deepcopy(toy.module), torch.nn.Linear(1024, 1024)
+    with changeover.connect(model, toy, offload=[critic], leave_free=0.5) as link:
+        free = pretend_free(monkeypatch, link, 1 << 30)
+
+        def resume(tags):
+            if "kv_cache" in tags and free() < (1 << 30) + 1000_000:
+                raise changeover.ChangeoverError("no room for the cache")
+
+        toy.resume = resume
+        for _ in range(2):
+            with link.rollout():
+                assert is_offloaded(critic) and toy.module.text.weight.equal(model.text.weight)
+    assert caplog.text.count("leave_free seems too small") == 1 and "no room for the cache" in caplog.text
+
+
 def test_only_what_does_not_fit_leaves_and_what_stays_keeps_its_mapping(engine, monkeypatch):
     model = random_model("dense", 1)
     optimizer, nbytes = torch.optim.AdamW(model.parameters(), lr=0.01), 4 * model.num_parameters()
@@ -127,8 +155,7 @@ def test_only_what_does_not_fit_leaves_and_what_stays_keeps_its_mapping(engine, 
         # In models' sizes: what is lacking, whether the weights stay, and whether they are mapped anew.
         steps = [(0, True, True), (1, True, False), (1.5, True, False), (4, False, False), (0, True, True)]
         for step, (lacking, stay, mapped) in enumerate([*steps, (1, True, False)]):
-            for module in (room, offloader):
-                monkeypatch.setattr(module, "memory", lambda _, n=lacking: ((1 << 30) - n * nbytes, 1 << 31))
+            pretend_free(monkeypatch, link, (1 << 30) - lacking * nbytes)
             learn(model, optimizer, step)
             twin, before = copy.deepcopy(model), state_of(model, optimizer)
             lent.clear()

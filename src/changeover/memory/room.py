@@ -1,6 +1,6 @@
 """Which of the trainer's chunks can stay on their device, if some of it must be left free."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -26,18 +26,23 @@ class Room:
                 "from 2**20 to 2**50"
             )
         self._amount = float(amount)
+        self.more = 0.0
+        """The share of the device that the engine has turned out to need beyond that."""
 
     def wanted(self, total: int) -> int:
-        return int(self._amount * total if self._amount <= 1 else self._amount)
+        return int(self.more * total + (self._amount * total if self._amount <= 1 else self._amount))
 
-    def staying(self, chunks: Iterable[Chunk]) -> set[Chunk]:
+    def staying(
+        self, chunks: Iterable[Chunk], granted: Mapping[torch.device, int] | None = None
+    ) -> set[Chunk]:
         """Given those that may leave, the first to be needed first. Ranks that share a GPU each make up all
-        that is lacking, so they may free more than they have to, and never less."""
+        that is lacking, so they may free more than they have to, and never less. The engine has
+        already taken what is `granted`."""
         awake, lacking, kept = [chunk for chunk in chunks if chunk.awake], {}, set()
         for device in {chunk.device for chunk in awake}:
             free, total = memory(device)
             dropped = sum(chunk.nbytes for chunk in awake if chunk.device == device and not chunk.keep)
-            lacking[device] = self.wanted(total) - free - dropped
+            lacking[device] = self.wanted(total) - free - dropped - (granted or {}).get(device, 0)
         for chunk in reversed(awake):
             if chunk.keep and lacking[chunk.device] > 0:
                 lacking[chunk.device] -= chunk.nbytes

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from changeover.errors import ChangeoverError, Fault, describe
+from changeover.errors import ChangeoverError, Fault, PeerLostError, TimedOutError, describe
 from changeover.sync.monitor import Monitor
 from changeover.sync.offloader import TrainerOffloader
 from changeover.sync.report import Report
@@ -15,6 +16,7 @@ from changeover.sync.trainer_group import ERROR_CHARACTERS, RankStatus, TrainerG
 from changeover.sync.wording import ROLLOUT_TIMEOUT, TIMEOUT
 
 _INTERRUPTED_SECONDS = 5
+_WIDENINGS = (0.04, 0.16, 0.8)
 _log = logging.getLogger("changeover")
 
 
@@ -38,6 +40,8 @@ class HandOver:
             self.offloader.land()
         self._engines("wake_weights", first=not offloaded)
         self._engines("restore")
+        if offloaded and self.offloader is not None:
+            self.offloader.weights_woke()
         self._begin("sync", timeline)
         engine, reports = self.trainers.engine, []
 
@@ -62,7 +66,7 @@ class HandOver:
                 self._begin("offload_weights", timeline)
                 self.trainers.together(offloader.leave)
             self._begin("wake_cache", timeline)
-            self._engines("wake_cache")
+            self._wake_cache()
         except BaseException as error:
             if offloader is not None:
                 self._take_back_after(error, offloader, timeline, self.trainers.timeout, TIMEOUT)
@@ -101,6 +105,22 @@ class HandOver:
             if self.trainers.engine is not None:
                 self.trainers.engine.sleep()
         offloader.come_back()
+
+    def _wake_cache(self) -> None:
+        """If `leave_free` was too small, more of the trainer leaves, from now on."""
+        offloader = self.offloader
+        for more in _WIDENINGS if offloader is not None and offloader.leaves_some else ():
+            try:
+                return self._engines("wake_cache")
+            except (TimedOutError, PeerLostError):
+                raise
+            except ChangeoverError as error:
+                assert offloader is not None
+                _log.warning(
+                    "leave_free seems too small, so %.0f%% more of the GPU is freed. %s", 100 * more, error
+                )
+                self.trainers.together(partial(offloader.make_room, more))
+        return self._engines("wake_cache")
 
     def _take_back_after(
         self, error: BaseException, offloader: TrainerOffloader, timeline: Timeline, wait: float, setting: str

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from changeover.errors import ChangeoverError
+from changeover.memory.chunk import Chunk
 from changeover.memory.gradients import parameters_of
 from changeover.memory.megatron import chunks_of, master_of
 from changeover.memory.offload import Offload, empty_cache, optimizers_in, pin_ahead, unwrapped, wake_all
@@ -67,8 +68,10 @@ class TrainerOffloader:
         """Some of it may be on the host."""
         self._room = room
         self._free: dict[torch.device, int] = {}
+        """Before the engine's weights woke."""
+        self._granted: dict[torch.device, int] = {}
         self._taken: dict[torch.device, int] = {}
-        """What was free before the engine's weights woke, and the most that they and a sync have taken."""
+        """What those have taken, and the most that they and a sync ever have."""
         pin_ahead(self._all, room)
 
     def leave_but_weights(self) -> None:
@@ -82,8 +85,7 @@ class TrainerOffloader:
             offload._gather()
         tags = [tag for one in self._all for tag in one._tags if tag is not self._actor._weights]
         empty_cache()
-        weights = [one._weights for one in self._all]
-        chunks = [chunk for tag in dict.fromkeys(weights + tags) for chunk in tag.chunks]
+        chunks = self._chunks()
         staying = self._room.staying(chunks) if self._room else set()
         for chunk in chunks:
             chunk.stays = chunk in staying
@@ -94,12 +96,32 @@ class TrainerOffloader:
             device: memory(device)[0] for device in {chunk.device for chunk in chunks if self._room}
         }
 
+    def weights_woke(self) -> None:
+        self._granted = {device: max(free - memory(device)[0], 0) for device, free in self._free.items()}
+
     def leave(self) -> None:
         assert self._sleep is not None
         for device, free in self._free.items():
             self._taken[device] = max(free - memory(device)[0], self._taken.get(device, 0))
         self._sleep.finish()
         empty_cache()
+        self.make_room()  # for whatever the sync has kept, such as a staging ring
+
+    @property
+    def leaves_some(self) -> bool:
+        return self._room is not None
+
+    def make_room(self, more: float = 0) -> None:
+        """After a sync, with `more` of the GPU than before."""
+        if self._room is None:
+            return
+        self._room.more += more
+        chunks = self._chunks()
+        staying = self._room.staying((c for c in chunks if not c.mapped_elsewhere), self._granted)
+        staying |= {chunk for chunk in chunks if chunk.mapped_elsewhere}
+        if any(chunk.awake and chunk not in staying for chunk in chunks):
+            self._sleep = Sleep([tag for one in self._all for tag in one._tags], staying)
+            self._sleep.finish()
 
     def land(self) -> None:
         """Wait for whatever is still on its way back."""
@@ -123,6 +145,11 @@ class TrainerOffloader:
         self.land()
         for offload in self._made:
             offload._close()
+
+    def _chunks(self) -> list[Chunk]:
+        """In the order in which training needs them."""
+        tags = [one._weights for one in self._all] + [tag for one in self._all for tag in one._tags]
+        return [chunk for tag in dict.fromkeys(tags) for chunk in tag.chunks]
 
     def _fits(self, device: torch.device, nbytes: int) -> bool:
         """If the engine's weights do, they wake and sync while the rest of the trainer is still leaving."""
