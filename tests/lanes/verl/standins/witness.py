@@ -42,7 +42,7 @@ def _whereabouts(engine):
     states = [state for one in optimizers for state in getattr(one, "optimizer", one).state.values()]
     return {
         "parameters": _offloaded([parameter for chunk in chunks for parameter in chunk.parameters()]),
-        "state": _offloaded([state["exp_avg"] for state in states]),
+        "state": _offloaded([state["exp_avg"] for state in states if state]),
     }
 
 
