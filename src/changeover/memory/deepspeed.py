@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from changeover.errors import ChangeoverError
+
 
 def engines_in(model: object) -> list[Any]:
     package = sys.modules.get("deepspeed.runtime.engine")
@@ -47,10 +49,36 @@ def wrappers_of(model: object) -> list[Any]:
     return [one for one in dict.fromkeys(found) if inner_optimizers(one) is not None]
 
 
-def release_gathered(model: object) -> None:
+def range_of(parameter: Any) -> tuple[int, int]:
+    """(start, count). The last ranks' partitions end in padding."""
+    size = parameter.ds_tensor.ds_numel
+    start = min(size * torch.distributed.get_rank(parameter.ds_process_group), parameter.ds_numel)
+    return start, min(size, parameter.ds_numel - start)
+
+
+def compare_gathered(parameters: dict[str, Any]) -> None:
+    """Inside GatheredParameters, a write reaches only the gathered copy, and a sync reads the partition."""
+    if not parameters:
+        return
+    gathered = sys.modules["deepspeed.runtime.zero.partition_parameters"].ZeroParamStatus.AVAILABLE
+    for name, parameter in parameters.items():
+        if parameter.ds_status is gathered and parameter.numel() == parameter.ds_numel:
+            start, count = range_of(parameter)
+            copy = parameter.detach().reshape(-1)[start : start + count]
+            own = parameter.ds_tensor[:count].to(copy)
+            if not torch.equal(copy.view(torch.uint8), own.view(torch.uint8)):
+                raise ChangeoverError(
+                    f"{name} is gathered, and has been changed since, so its partition is out of date; sync "
+                    "outside GatheredParameters, and leave adapters unmerged, since the sync merges them",
+                    tensors=[name],
+                )
+
+
+def release_gathered(model: nn.Module) -> None:
     """ZeRO-3 keeps small parameters gathered, and others that it expects to need soon."""
     for wrapper in wrappers_of(model):
         if hasattr(wrapper, "empty_partition_cache"):
+            compare_gathered({name: p for name, p in model.named_parameters() if partition_of(p) is not p})
             wrapper.empty_partition_cache()
 
 
@@ -70,9 +98,7 @@ def gradient_buffers(model: object) -> list[torch.Tensor]:
     """The buffers that outlive a step, and that the next backward pass overwrites or expects to be zeros."""
     found = list(_held(model, "grad_partitions_flat_buffers", "fp32_groups_gradients_flat"))
     for wrapper in wrappers_of(model):
-        if hasattr(
-            wrapper, "fp32_partitioned_groups_flat"
-        ):  # ZeRO-1 and 2 make theirs for each backward pass
+        if hasattr(wrapper, "fp32_partitioned_groups_flat"):  # only ZeRO-3 keeps its buckets
             found += _tensors([bucket.buffer for bucket in wrapper.ipg_buckets.values()])
     return [buffer for buffer in found if buffer.is_cuda or not torch.cuda.is_initialized()]
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from changeover.errors import ChangeoverError, UnsupportedError
+from changeover.errors import UnsupportedError
 from changeover.layout.boxes import dense_strides
 from changeover.layout.flat import FlatInventory, FlatShard, Meshes
 from changeover.layout.inventory import walk
-from changeover.memory.deepspeed import engines_in, wrappers_of
+from changeover.memory.deepspeed import compare_gathered, engines_in, range_of, wrappers_of
 from changeover.sources.base import Source
 from changeover.sources.module import module_shards
 from changeover.sources.shards import Shards
@@ -40,7 +40,7 @@ class DeepSpeedSource(Source):
         return None
 
     def refresh(self, *, settled: bool) -> None:
-        _compare_gathered(self._large)
+        compare_gathered(self._large)
 
     def learn(self) -> Shards:
         _refuse_engines(self.model)
@@ -51,49 +51,21 @@ class DeepSpeedSource(Source):
                 if _is_partitioned(parameter):
                     partitioned[prefix + name] = parameter
                     shards.append(self._shard_of(module, name, parameter))
-        _compare_gathered(partitioned)
+        compare_gathered(partitioned)
         self._large = {name: one for name, one in partitioned.items() if not vars(one)["ds_persist"]}
         once = list({(id(shard.module), shard.name): shard for shard in shards}.values())
         return module_shards(self.model, FlatInventory(self.model, self.ignore, once), self.ignore)
 
     def _shard_of(self, module: nn.Module, name: str, parameter: Any) -> FlatShard:
-        shape, device_type = (
-            tuple(parameter.ds_shape),
-            sys.modules["deepspeed"].get_accelerator().device_name(),
-        )
+        shape = tuple(parameter.ds_shape)
         group = parameter.ds_process_group or torch.distributed.group.WORLD
-        place = *_range_of(parameter), (vars(parameter), "ds_tensor"), parameter.ds_tensor.ds_numel, 0
-        mesh = self._meshes[group, device_type]
+        place = *range_of(parameter), (vars(parameter), "ds_tensor"), parameter.ds_tensor.ds_numel, 0
+        mesh = self._meshes[group, sys.modules["deepspeed"].get_accelerator().device_name()]
         return FlatShard(module, name, shape, dense_strides(shape), *place, parameter.requires_grad, mesh)
 
 
 def _is_partitioned(parameter: object) -> bool:
     return getattr(parameter, "ds_tensor", None) is not None
-
-
-def _range_of(parameter: Any) -> tuple[int, int]:
-    """(start, count). The last ranks' partitions end in padding."""
-    size = parameter.ds_tensor.ds_numel
-    start = min(size * torch.distributed.get_rank(parameter.ds_process_group), parameter.ds_numel)
-    return start, min(size, parameter.ds_numel - start)
-
-
-def _compare_gathered(parameters: dict[str, Any]) -> None:
-    """Inside GatheredParameters, a write reaches only the gathered copy, and a sync reads the partition."""
-    if not parameters:
-        return
-    gathered = sys.modules["deepspeed.runtime.zero.partition_parameters"].ZeroParamStatus.AVAILABLE
-    for name, parameter in parameters.items():
-        if parameter.ds_status is gathered and parameter.numel() == parameter.ds_numel:
-            start, count = _range_of(parameter)
-            copy = parameter.detach().reshape(-1)[start : start + count]
-            own = parameter.ds_tensor[:count].to(copy)
-            if not torch.equal(copy.view(torch.uint8), own.view(torch.uint8)):
-                raise ChangeoverError(
-                    f"{name} is gathered, and has been changed since, so its partition is out of date; sync "
-                    "outside GatheredParameters, and leave adapters unmerged, since the sync merges them",
-                    tensors=[name],
-                )
 
 
 def _refuse_engines(model: nn.Module) -> None:

@@ -1,3 +1,6 @@
+import torch
+
 from tests.support.processes import preload
 
-preload("tests.lanes.deepspeed.trainers")
+if not torch.cuda.is_available():  # importing DeepSpeed starts CUDA, which a forked process then can't use
+    preload("tests.lanes.deepspeed.trainers")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tests.support.flat_trainers import Trainer, is_layer
 
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU it would be built at the first use
+vars(deepspeed.ops)["__compatible_ops__"] = {}  # on a CPU it would compile collectives of its own
 deepspeed.utils.logger.setLevel(logging.ERROR)
 
 
