@@ -128,10 +128,10 @@ def _check_settings(config: Any) -> None:
             "Expert rebalancing (enable_eplb) moves experts away from the slots that vLLM's loader "
             "fills. Start the engine without it."
         )
-    if parallel.data_parallel_size > 1:
+    if parallel.data_parallel_size > 1 and parallel.distributed_executor_backend != "external_launcher":
         raise UnsupportedError(
-            "changeover can't drive data_parallel_size above 1. Start each copy as an engine of its own, "
-            "and pass the list of them."
+            "changeover can drive data_parallel_size above 1 only under external_launcher. Start each copy "
+            "as an engine of its own, and pass the list of them."
         )
     if offload.prefetch.offload_group_size or offload.uva.cpu_offload_gb:
         raise UnsupportedError(
