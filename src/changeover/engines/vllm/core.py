@@ -8,6 +8,9 @@ from concurrent.futures import Future
 from functools import wraps
 from typing import Any
 
+import torch
+from msgspec.structs import replace
+
 from changeover.engines.base.gate import Gate
 from changeover.engines.base.messages import Answer, Command, decode_command, encode
 from changeover.engines.base.state import KV_CACHE
@@ -15,7 +18,7 @@ from changeover.engines.vllm import releases, worker
 from changeover.engines.vllm.backend import Updates
 from changeover.engines.vllm.methods import COMMAND, STATUS
 from changeover.engines.vllm.scheduler import CoreScheduler
-from changeover.errors import ChangeoverError, Fault, UnsupportedError
+from changeover.errors import ChangeoverError, Fault
 
 _ATTRIBUTE = "_changeover"
 
@@ -30,15 +33,24 @@ def serve(core: Any, method: str, args: Any = (), kwargs: Any = None) -> Any:
         command = ours.updates.command_for(method, *args, **kwargs or {})
         return [None] if command is None else ours.submit(command, ours.updates.result)
     try:
-        command = decode_command(args[0] if len(args) == 1 else None)
-        if core.vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
-            raise UnsupportedError(
-                "connect needs one handle to all of an engine's ranks, which external_launcher doesn't "
-                "give. Start the engine with another distributed_executor_backend."
-            )
+        command = _for_all_ranks(core, decode_command(args[0] if len(args) == 1 else None))
         return _taken_over(core).submit(command, lambda answers: [encode(answers)])
     except Exception as error:
         return [encode([Answer(fault=Fault.of(error))])]
+
+
+def _for_all_ranks(core: Any, command: Command) -> Command:
+    """Under `external_launcher`, each rank of an engine has a core of its own, which a link takes for a whole
+    replica. Under one name they are proved complete together, and commit or fail together.
+
+    vLLM gives an engine consecutive ranks of the job. They include its data-parallel copies, which share out
+    the experts.
+    """
+    parallel = core.vllm_config.parallel_config
+    if parallel.distributed_executor_backend != "external_launcher":
+        return command
+    first = torch.distributed.get_rank() // parallel.world_size * parallel.world_size
+    return replace(command, config=replace(command.config, replica=f"engine-{first}"))
 
 
 def _taken_over(core: Any) -> "Core":

@@ -26,6 +26,7 @@ _AFTER_IMPORT = {
     "vllm.model_executor.layers.quantization.fp8": ("cpu_fp8", "install"),
     "vllm.utils.system_utils": ("cpu_platform", "fork_when_safe"),
     "vllm.distributed.device_communicators.shm_broadcast": ("cpu_platform", "wait_without_spinning"),
+    "vllm.distributed.device_communicators.cpu_communicator": ("cpu_collectives", "install"),
     "vllm.model_executor.models.registry": ("cpu_platform", "inspect_in_process"),
     "vllm.model_executor.custom_op": ("cpu_platform", "prefer_native"),
     "vllm.v1.worker.cpu_model_runner": ("cpu_platform", "adjust_warm_up"),
