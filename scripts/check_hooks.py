@@ -1,7 +1,7 @@
 """Usage: python scripts/check_hooks.py [PACKAGE==VERSION | WHEEL]...
 
-Check that releases of SGLang, vLLM or verl have every name that changeover relies on, the attributes of their
-instances included. It reads each wheel's source, and installs nothing. By default it checks every minor
+Check that releases of SGLang, vLLM, verl or TRL have every name that changeover relies on, the attributes of
+their instances included. It reads each wheel's source, and installs nothing. By default it checks every minor
 release in the supported ranges. `changeover doctor` does the same for what is installed.
 """
 
@@ -17,14 +17,16 @@ from packaging.utils import parse_wheel_filename
 from changeover.engines.base.hooks import Release
 from changeover.engines.base.source import Source
 from changeover.engines.supported import ENGINES
+from changeover.frameworks.trl.private import HOOKS as TRL
 from changeover.frameworks.verl.releases import HOOKS as VERL
 
-PROJECTS = ENGINES | {"verl": VERL}
+PROJECTS = ENGINES | {"verl": VERL, "trl": TRL}
 RANGES = [
     *(f"sglang==0.5.{minor}.*" for minor in range(12, 24)),
     "sglang==1.0.*",
     *(f"vllm==0.{minor}.*" for minor in range(24, 37)),
     "verl==0.9.1",
+    "trl==1.20.*",
 ]
 # The source is the same for every platform, so any host can read the wheels that GPU hosts get.
 PLATFORM = ["--python-version=3.12", *(f"--platform=manylinux_2_{n}_x86_64" for n in range(17, 40))]

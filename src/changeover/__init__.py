@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from changeover.control.status import Status
     from changeover.engines.connect import connect
     from changeover.engines.local import LocalEngine
+    from changeover.frameworks.trl.trainer import wrap_trl
     from changeover.memory.arena import Arena
     from changeover.memory.offload import Offload
     from changeover.sync.receiver import Receiver
@@ -37,6 +38,7 @@ __all__ = [
     "UnsupportedError",
     "VerificationError",
     "connect",
+    "wrap_trl",
 ]
 
 # Loaded on first use, so that `changeover --help` doesn't wait for torch.
@@ -49,6 +51,7 @@ _HOMES = {
     "Sender": "sync.sender",
     "Status": "control.status",
     "connect": "engines.connect",
+    "wrap_trl": "frameworks.trl.trainer",
 }
 
 

@@ -14,6 +14,7 @@ LONG = {"max_position_embeddings": 32768}
 KINDS = {
     "dense": ("qwen2", LONG),
     "text": ("llama", {}),  # Qwen2 would ignore our tokenizer
+    "tied": ("llama", {"tie_word_embeddings": True}),
     "moe": ("qwen3_moe", LONG),
     "gemma4": ("gemma4_text", dict.fromkeys(GEMMA4_MOE) | {"enable_moe_block": False}),
     "mla": ("deepseek_v3", {"kv_lora_rank": 256, "qk_rope_head_dim": 64}),
