@@ -7,6 +7,7 @@ from importlib import metadata, util
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
 from changeover.engines.base.hooks import Hooks
 from changeover.engines.supported import ENGINES
+from changeover.frameworks.trl.private import HOOKS as TRL
 from changeover.frameworks.verl.releases import HOOKS as VERL
 
 _TRIED = {"megatron-core": "0.19.2", "megatron-bridge": "0.6.2", "transformer-engine": "2.21.0"}
@@ -41,8 +42,9 @@ def trainers() -> Iterator[Finding]:
         )
     if found:
         yield ok("trainers", ", ".join(found))
-    if _version("verl") is not None:
-        yield from _hooks("trainers", VERL)
+    for hooks in (VERL, TRL):
+        if _version(hooks.package) is not None:
+            yield from _hooks("trainers", hooks)
 
 
 def engines(environment: Mapping[str, str]) -> Iterator[Finding]:
