@@ -175,8 +175,11 @@ def test_leave_free(tmp_path, share):
     checks.assert_on_policy(steps)
     assert [step["changeover/planned"] for step in steps[1:]] == [0, 0]
     for notes in checks.witnessed(tmp_path):
-        last = [note for note in notes if note["event"] == "actor eval asked"][-1]
-        assert last["offloaded"]["actor"] == {"parameters": bool(share), "state": bool(share)}
+        first_update = [note["event"] for note in notes].index("actor train ended")
+        later = [
+            note["offloaded"]["actor"] for note in notes[first_update:] if note["event"] == "actor eval asked"
+        ]
+        assert later == [{"parameters": bool(share), "state": bool(share)}] * 2
 
 
 def test_unloadable(tmp_path):

@@ -88,8 +88,8 @@ class Parts:
         empty_cache()
 
     def have_left(self) -> None:
-        """A hand-over has moved whichever parameters had to go."""
-        self._asleep |= {"parameters"} - self._with_verl
+        """A hand-over has put every part to sleep, or as much of it as had to go."""
+        self._asleep |= self.offloads.keys()
 
     def take_seconds(self) -> dict[str, float]:
         """The time spent moving since the last call."""
@@ -160,7 +160,8 @@ class OnDemand(TrainerOffloader):
 
     def __init__(self, model: Any, parts: Parts, others: list[Parts], timeout: float) -> None:
         # With leave_free, some of the rest has stayed, and has to go if the GPU has become fuller since.
-        rest = [one for some in (parts, *others) if parts.room for one in some.offloads.values()]
+        self._shared = [one for one in (parts, *others) if parts.room and one.is_ours]
+        rest = [offload for one in self._shared for offload in one.offloads.values()]
         super().__init__(model, None, [parts.parameters, *rest], timeout, parts.room)
         self._parts = parts
         self.engine_bytes = 0
@@ -170,6 +171,8 @@ class OnDemand(TrainerOffloader):
         self._parts.before_sync()
         empty_cache()
         self._parts.lingering = self._parts.is_ours and not self._room and has_room(self.engine_bytes)
+        for parts in self._shared:
+            parts.have_left()
         if not self._parts.lingering:
             super().leave_but_weights()
 
@@ -178,9 +181,7 @@ class OnDemand(TrainerOffloader):
             empty_cache()
             return
         super().leave()
-        if self._room and self._parts.is_ours:
-            self._parts.have_left()
-        else:
+        if self._parts not in self._shared:
             self._parts.after_sync()
 
     def come_back(self) -> None:
