@@ -14,6 +14,7 @@ ORDER = [
     "interrupts",
     "plugins",
     "progress",
+    "background",
     "layout",
     "tracing",
     "formats",

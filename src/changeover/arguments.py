@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from changeover.errors import ChangeoverError
 
@@ -22,6 +22,16 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
         if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
             return number
     raise ChangeoverError(f"{name} is {value!r}; give a whole number from {least} to {most}")
+
+
+def checked_version(value: Any) -> int | None:
+    return None if value is None else whole_number("version", value, 0, (1 << 62) - 1)
+
+
+def spare_place(atomic: Any) -> Literal["device", "host"] | None:
+    if not isinstance(atomic, bool) and atomic != "host":
+        raise ChangeoverError(f'atomic is {atomic!r:.80}; give True, False or "host"')
+    return "host" if atomic == "host" else "device" if atomic else None
 
 
 def patterns(name: str, value: str | Iterable[str]) -> tuple[str, ...]:

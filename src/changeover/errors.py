@@ -1,6 +1,6 @@
 """The errors that the library raises, and the form in which they travel between processes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -98,6 +98,14 @@ class Fault:
     def error(self) -> ChangeoverError:
         kind = _KINDS.get(self.kind, ChangeoverError)
         return kind(self.message, ranks=self.ranks, tensors=self.tensors, engine_serves=self.engine_serves)
+
+
+def merged(errors: Sequence[BaseException]) -> ChangeoverError:
+    """Several as one. A timeout may only follow from another's failure, so any other kind comes first."""
+    faults = list(map(Fault.of, errors))
+    kinds = sorted((fault.kind for fault in faults), key=lambda kind: (not kind, kind == "TimedOutError"))
+    message = "\n".join(dict.fromkeys(fault.message for fault in faults))
+    return replace(Fault.joined(faults), message=message, kind=kinds[0]).error()
 
 
 def describe(error: BaseException) -> str:

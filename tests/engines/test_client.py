@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from changeover import ChangeoverError, PeerLostError, Sender, TimedOutError, connect
-from changeover.engines.base.client import Background, EngineClient
+from changeover.background import Background
+from changeover.engines.base.client import EngineClient
 from changeover.engines.base.http import Server
 from changeover.engines.base.messages import LinkConfig, decode_command
 from changeover.engines.base.replicas import Replicas

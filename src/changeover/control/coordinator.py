@@ -65,12 +65,19 @@ class Coordinator:
         samples = {check.samples for check in checks if check.samples}
         drifted = len(dict(samples)) < len(samples)  # planning then names the tensor
         checks += session.hear_engines(m.Checked).values()
-        plan = self._plan
-        same_ranks = (
-            plan and plan.trainers == session.trainers and set(plan.readers) == set(session.engines())
-        )
-        if drifted or not same_ranks or any([check.changed for check in checks]):  # noqa: C419
+        if drifted or not self._suits(session) or any([check.changed for check in checks]):  # noqa: C419
             self._plan = None
+
+    def _suits(self, session: Session) -> bool:
+        """A plan also does for some of its readers, if the others were left out on purpose and may be
+        back."""
+        plan, present = self._plan, set(session.engines())
+        if plan is None or plan.trainers != session.trainers or not present.issubset(plan.readers):
+            return False
+        if not (missing := set(plan.readers) - present):
+            return True
+        needed = any(not missing.isdisjoint(plan.needs.get(peer, ())) for peer in present)
+        return self.membership.chosen is not None and not needed and not any(peer.gone for peer in missing)
 
     def _deliver(self, session: Session) -> list[m.Written]:
         """Until every replica is whole or has failed."""
@@ -97,7 +104,7 @@ class Coordinator:
         if (plan := self._plan) is None:
             plan = self._plan = Planning(session, self._verify, self._scopes, self._finite_only).run()
         else:
-            session.follow(plan.readers, plan.gateways)
+            session.follow(plan.readers, plan.gateways and plan.gateways.intersection(session.engines()))
         if (plan.merges or plan.exchange) and session.setback is None:
             measured = session.ask_trainers(m.Measure(), m.Maxima)
             if plan.exchange and session.setback is None:

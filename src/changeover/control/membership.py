@@ -1,5 +1,6 @@
 """Who takes part in a sync. The coordinator meets the trainer's ranks and the engines' replicas here."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from changeover.control.messages import PROTOCOL, Failed, Hello, Ready, Reroute
@@ -63,13 +64,23 @@ class Membership:
         self._mixed: set[Replica] = set()
         """Those that have gained a rank since their ranks were last compared."""
         self._rerouted: dict[str, float] = {}
+        self.chosen: Set[str] | None = None
         self.expect(receivers)
 
     def expect(self, receivers: int) -> None:
         """How many must come to the next meeting. After that, one whole replica is enough."""
-        self._receivers, self._expected = receivers, receivers
+        self._receivers, self._expected, self.chosen = receivers, receivers, None
         for replica in self._replicas.values():
             replica.member = False
+
+    def choose(self, names: Set[str]) -> None:
+        """From now on, meetings are of these replicas, and wait for each. Others are left as they are."""
+        self.chosen, self._receivers = names, 1
+        self._replicas = {name: replica for name, replica in self._replicas.items() if replica.ranks}
+        for name in names:
+            self._replicas.setdefault(name, Replica(name))
+        for replica in self._replicas.values():
+            replica.member = replica.name in names
 
     def meet(self) -> Meeting:
         present, self._rerouted = self._wait(), {}
@@ -144,7 +155,8 @@ class Membership:
             if idle and replica.declared and len(replica.ranks) - len(idle) >= replica.declared:
                 while idle:
                     self._remove(idle.pop())
-            if not idle and len(replica.ranks) >= (replica.size or 1):
+            wanted = self.chosen is None or replica.name in self.chosen
+            if wanted and not idle and len(replica.ranks) >= (replica.size or 1):
                 present[replica] = None
         return present
 
@@ -203,6 +215,7 @@ class Membership:
             replica = self._replicas.setdefault(hello.replica, Replica(hello.replica))
             replica.size, replica.declared = hello.size or replica.size, hello.size
             replica.ranks.append(peer)
+            replica.member |= hello.replica in (self.chosen or ())
             self._mixed.add(replica)
         peer.name, self._known[peer], self._endpoints[hello.endpoint] = hello.describe(peer.ip), hello, peer
         return None
@@ -262,7 +275,7 @@ class Membership:
     def _absence(self, replica: Replica) -> Fault:
         causes = {peer.name: peer.gone for peer in replica.departed}
         causes |= {peer.name: "didn't call receive()" for peer in replica.ranks if not peer.ready}
-        text = some([f"{name} {cause}" for name, cause in causes.items()])
+        text = some([f"{name} {cause}" for name, cause in causes.items()]) or "it never connected"
         remedy = f"{text}; restart what has died and call receive() on every rank"
         return self._waits.expired(f"{replica} didn't come within", remedy, causes)
 

@@ -267,6 +267,8 @@ class Schedule(Message, frozen=True):
     gateways: dict[int, tuple[str, Contact]]
     """Of the streams that it reads: the name of each, and where it listens."""
     finite_only: bool = False
+    trainers: Size = 0
+    """How many ranks the trainer has."""
 
 
 class Done(Message, frozen=True):

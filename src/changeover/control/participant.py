@@ -55,6 +55,11 @@ class Participant:
                 self._coordinator.send(Failed(fault_of(error, waits.name)))
             raise
 
+    @property
+    def told_of_failure(self) -> bool:
+        """By the coordinator, which then lets no rank of this replica commit."""
+        return self._coordinator is not None and isinstance(self._coordinator.head(), Failed)
+
     def tell(self, message: Message) -> None:
         assert self._coordinator is not None
         self._coordinator.send(message)

@@ -34,6 +34,8 @@ class Plan:
     trainers: list[Peer]
     readers: list[Peer]
     gateways: set[Peer] | None = None
+    needs: dict[Peer, set[Peer]] = field(default_factory=dict)
+    """The readers that are each reader's gateways."""
     exchange: Exchange | None = None
     merges: bool = False
     name: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -136,6 +138,10 @@ class Planning:
         if table.incoming:
             plan.gateways = {present[node - len(shards)] for node in table.incoming if node >= len(shards)}
             session.follow(plan.readers, plan.gateways)
+            for number, nodes in table.gateways.items():
+                plan.needs[plan.readers[number]] = {
+                    plan.readers[n - len(shards)] for n in nodes if n >= len(shards)
+                }
         contacts = [(f"trainer rank {rank}", one.contact) for rank, one in enumerate(shards)]
         contacts += [
             (peer.name, reads[peer].contact if peer in reads else m.Contact()) for peer in plan.readers
@@ -146,6 +152,7 @@ class Planning:
             return m.Schedule(
                 verify=self._verify,
                 finite_only=self._finite_only,
+                trainers=len(shards),
                 node=node,
                 streams=table.demanded[node] if node < len(shards) else [],
                 incoming=table.incoming.get(node, []),

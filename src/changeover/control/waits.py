@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+from changeover.background import may_spin
 from changeover.control.messages import Failed, Message
 from changeover.control.network import Network, Peer
 from changeover.control.status import Status
@@ -82,6 +83,8 @@ class Waits:
         self._vital: Sequence[Peer] = ()
         self._interrupt: Callable[[], None] | None = None
         self._referee = False
+        self.cancelled = False
+        """Another thread sets it to end the call that is under way."""
         self._awaited: dict[Peer, None] = {}
         self._absent: Callable[[], list[str]] = list
         self._tasks: Sequence[Task] = ()
@@ -118,14 +121,14 @@ class Waits:
         )
 
     def progress(self) -> None:
-        safe_point()
+        self._safe_point()
         self._worked = now = self.now()
         if now >= self.network.next_heartbeat:
             self.network.heartbeat(now)
 
     def spin(self) -> None:
         """Don't sleep in waits for a moment. Beside a GPU's sync, waking up is slow, and cores are spare."""
-        self._spin_until = self.now() + _SPIN_SECONDS
+        self._spin_until = self.now() + _SPIN_SECONDS * may_spin()
 
     @contextmanager
     def depending_on(self, peers: Sequence[Peer], *, referee: bool = False) -> Iterator[None]:
@@ -282,7 +285,7 @@ class Waits:
 
     def idle(self, seconds: float | None = None) -> None:
         """One round of any wait. It ends early if a message comes."""
-        safe_point()
+        self._safe_point()
         network, now = self.network, self.now()
         if sweep := now >= self._next_sweep:
             self._sweep(now)
@@ -298,6 +301,12 @@ class Waits:
         if seconds is None:
             seconds = 0 if now < self._spin_until else min(network.next_heartbeat, self._next_sweep) - now
         network.pump(0 if sweep else min(seconds, 0.1))
+
+    def _safe_point(self) -> None:
+        safe_point()
+        if self.cancelled:
+            self.cancelled = False
+            raise ChangeoverError("the sync was called off before the weights had arrived; sync again")
 
     @property
     def _notice_seconds(self) -> float:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from changeover.engines.base.messages import InFlight
+from changeover.engines.base.replicas import Replicas
 from changeover.engines.dispatch import adapt
 from changeover.sync.link import Link
 from changeover.sync.offloader import TrainerOffloader
@@ -30,6 +31,7 @@ def connect(
     group: Any = None,
     nonfinite: Literal["warn", "refuse"] = "warn",
     leave_free: float | None = None,
+    atomic: bool | Literal["host"] = False,
 ) -> Link:
     """Link a trainer's `model` to its engines. Nothing moves until the first sync or rollout.
 
@@ -38,6 +40,9 @@ def connect(
     `hf_config` and `staging_bytes` are those of `Sender`. For SGLang and vLLM, `frozen` is that of
     `Receiver`, `in_flight` says what a sync does to running requests, and `keep_cache` lets prefixes that an
     older version computed be reused.
+
+    With `atomic`, which is that of `Receiver`, an engine serves while a version arrives, and pauses only to
+    apply it. A failed sync leaves it on the version that it had, and `link.rollback()` goes back by one.
 
     `group` is the process group of the trainer's ranks, by default the whole job's. Other ranks make no call.
     `timeout` also limits each wait for an engine, whatever the engine was built with.
@@ -54,7 +59,11 @@ def connect(
     return Link(
         model,
         engine,
-        partial(adapt, timeout=timeout, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen),
+        partial(
+            adapt, timeout=timeout, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen, atomic=atomic
+        ),
+        Replicas,
+        atomic=bool(atomic),
         optimizer=optimizer,
         offload=offload,
         timeout=timeout,

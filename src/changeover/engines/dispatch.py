@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, get_args
 
-from changeover.arguments import patterns
+from changeover.arguments import patterns, spare_place
 from changeover.engines.base.client import Channel, EngineClient
 from changeover.engines.base.messages import InFlight, LinkConfig
 from changeover.engines.base.replicas import Replicas
@@ -23,13 +23,19 @@ def adapt(
     in_flight: InFlight = "drain",
     keep_cache: bool = False,
     frozen: str | Iterable[str] = (),
+    atomic: object = False,
 ) -> EngineClient | Replicas:
     """`engine` is an engine's own object, its server's URL, or a list of those, which are replicas."""
     if in_flight not in get_args(InFlight):
         raise ChangeoverError(f'in_flight is {in_flight!r:.80}. Give "drain", "abort" or "keep".')
     if not isinstance(keep_cache, bool):
         raise ChangeoverError(f"keep_cache is {keep_cache!r:.80}. Give True or False.")
-    config = LinkConfig(in_flight=in_flight, keep_cache=keep_cache, frozen=patterns("frozen", frozen))
+    config = LinkConfig(
+        in_flight=in_flight,
+        keep_cache=keep_cache,
+        frozen=patterns("frozen", frozen),
+        atomic=spare_place(atomic),
+    )
     given = list(engine) if isinstance(engine, list | tuple) else [engine]
     if not given:
         raise ChangeoverError("The list of engines is empty. Pass None on a rank that holds no engine.")

@@ -1,11 +1,13 @@
 """The devices that a rank's tensors are on: their names, and waiting for them."""
 
 import time
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 
 import torch
 
+from changeover.background import may_spin, yielding
 from changeover.errors import TimedOutError, UnsupportedError
 from changeover.memory import cuda
 from changeover.plan.routes import HOST
@@ -21,6 +23,21 @@ def identify(device: torch.device) -> str:
     if device.type == "cuda":
         return cuda.uuid(device.index)
     raise UnsupportedError(f"tensors on {device} aren't supported; put them on a CUDA GPU or on the CPU")
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """For work beside the program's own: on a stream that neither waits for the program's nor holds it up."""
+    with ExitStack() as stack, yielding():
+        for gpu in cuda.in_use() if torch.cuda.is_initialized() else ():
+            stack.enter_context(torch.cuda.device(gpu))
+            stack.enter_context(torch.cuda.stream(_side_stream(gpu)))
+        yield
 
 
 class Mark:
@@ -52,7 +69,7 @@ class Mark:
     @property
     def pause(self) -> float:
         """How long to sleep before asking again. A sleep costs more than most kernels take."""
-        return 0.001 if time.monotonic() - self._start > _SPIN_SECONDS else 0
+        return 0 if may_spin() and time.monotonic() - self._start < _SPIN_SECONDS else 0.001
 
 
 class Devices:

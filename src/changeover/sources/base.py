@@ -6,7 +6,7 @@ imports every file here, so none may import a trainer's package before it is giv
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +15,7 @@ from torch import nn
 from changeover.errors import ChangeoverError
 from changeover.layout.inventory import Holder, Inventory, reshard
 from changeover.layout.records import Layout
+from changeover.plan.copies import Copy
 from changeover.plugins import import_all
 from changeover.sources.shards import Shards
 
@@ -54,6 +55,12 @@ class Source(ABC):
 
     def refresh(self, *, settled: bool) -> None:  # noqa: B027
         """Make the tensors' values current. If `settled`, the trainer has no collective left to finish."""
+
+    def admit(self, copies: Iterable[Copy], measured: bool) -> None:  # noqa: B027
+        """With each plan, which it may refuse: what is read, and whether blocks are `measured` too."""
+
+    def confirm(self) -> None:  # noqa: B027
+        """After a verified transfer: raise if what was read can't be trusted."""
 
     def learn(self) -> Shards:
         reshard(holder := self.tensors())

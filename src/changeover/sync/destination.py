@@ -53,6 +53,30 @@ class Reviewer(Protocol):
         tensors that can't go straight to the engine's memory, which the report counts as fallback."""
 
 
+class Landing(Protocol):
+    """Where a transfer puts the weights."""
+
+    pieces: list[Piece]
+    scales: list[Piece]
+    buffers: list[Buffer]
+
+    def targets(self) -> np.ndarray: ...
+
+
+def nonfinite(landing: Landing, suspects: Collection[str]) -> list[str]:
+    """Straight after the copies: those of these tensors that have a NaN or an infinity."""
+    found = set()
+    for piece in (*landing.pieces, *landing.scales) if suspects else ():
+        if piece.tensor in suspects and piece.tensor not in found and volume(piece.box):
+            progress()
+            device = landing.buffers[piece.view.buffer].device
+            values = tensor_at(landing.targets(), piece.view, counts(piece.box), device)
+            values = values.half() if values.element_size() == 1 else values  # FP8 has no reductions
+            if values.is_floating_point() and not (values.max().isfinite() and values.min().isfinite()):
+                found.add(piece.tensor)
+    return sorted(found)
+
+
 class Destination:
     """Making one changes nothing in the module."""
 
@@ -184,18 +208,11 @@ class Destination:
     def before_copies(self) -> None:
         run_fills(self._recipe.fills, self._storage)
 
-    def nonfinite(self, suspects: Collection[str]) -> list[str]:
-        """Straight after the copies: those of these tensors that have a NaN or an infinity."""
-        found = set()
-        for piece in (*self.pieces, *self.scales) if suspects else ():
-            if piece.tensor in suspects and piece.tensor not in found and volume(piece.box):
-                progress()
-                device = self.buffers[piece.view.buffer].device
-                values = tensor_at(self.targets(), piece.view, counts(piece.box), device)
-                values = values.half() if values.element_size() == 1 else values  # FP8 has no reductions
-                if values.is_floating_point() and not (values.max().isfinite() and values.min().isfinite()):
-                    found.add(piece.tensor)
-        return sorted(found)
+    @property
+    def reversible(self) -> bool:
+        """Whether the module still shows what the copies wrote, so that its weights can be read back out."""
+        written = {piece.view.buffer for piece in (*self.pieces, *self.scales)}
+        return not self._specs and all(written.isdisjoint(step.writes) for step in self._recipe.epilogue)
 
     def count_write(self) -> None:
         self._watch.count_write()

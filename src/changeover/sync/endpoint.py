@@ -92,8 +92,8 @@ class Endpoint:
         return self._own.answer(request)
 
     @contextmanager
-    def _call(self, patience: int = 1) -> Iterator[None]:
-        kind, waits = type(self).__name__, self._waits
+    def _turn(self) -> Iterator[None]:
+        kind = type(self).__name__
         if not self._busy.acquire(blocking=False):
             raise ChangeoverError(
                 f"this {kind} is already in a sync on another thread; call it from one at a time"
@@ -101,6 +101,15 @@ class Endpoint:
         try:
             if not self._finalizer.alive:
                 raise ChangeoverError(f"this {kind} is closed; make a new one")
+            yield
+        finally:
+            self._waits.begin("idle")
+            self._busy.release()
+
+    @contextmanager
+    def _call(self, patience: int = 1) -> Iterator[None]:
+        waits = self._waits
+        with self._turn():
             self._start, self._timeline = time.perf_counter(), Timeline()
             self._timeline.begin("meet")
             waits.begin("meet")
@@ -122,9 +131,6 @@ class Endpoint:
                     failure = fault.error()
                     failure.engine_serves = self._serves(fault)
                     raise failure from (error.__cause__ if isinstance(error, PeerError) else error)
-        finally:
-            waits.begin("idle")
-            self._busy.release()
 
     def _report(self, version: int, planned: bool, written: Written) -> Report:
         self._timeline.end()

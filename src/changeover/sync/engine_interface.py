@@ -1,6 +1,6 @@
 """What a link needs of an engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -36,6 +36,9 @@ class EngineInterface(Protocol):
     def awaited(self) -> list[str]:
         """The names of the engines that owe an answer. For any thread."""
 
+    def members(self) -> Sequence["Member"]:
+        """The engines, in the order in which they were given."""
+
     def attach(self, address: str, replica: str, timeout: float, token: str | None = None) -> int:
         """Make a Receiver on each of the engine's ranks, and return how many there are."""
 
@@ -62,3 +65,24 @@ class EngineInterface(Protocol):
 
     def detach(self) -> None:
         """Close the Receivers. The engine stays in its state."""
+
+
+class Member(EngineInterface, Protocol):
+    """One engine. The last four calls are for atomic links."""
+
+    name: str
+
+    def replicas(self) -> set[str]:
+        """The names under which its ranks receive."""
+
+    def prefetch(self) -> None:
+        """Have it take the next send in the background, and return at once."""
+
+    def apply(self, version: int) -> bool:
+        """After that send. False if it has only traced its loader, and needs the send again."""
+
+    def rollback(self) -> int:
+        """Returns the version that it has gone back to."""
+
+    def withhold(self) -> None:
+        """Have it refuse requests until its next sync."""

@@ -15,11 +15,12 @@ from changeover.layout.inventory import Inventory
 from changeover.memory.chunk import chunks_at, losses_so_far
 from changeover.memory.devices import Devices
 from changeover.plan.catalogue import Catalogue, unpack
+from changeover.plan.manifest import Manifest
 from changeover.plan.reads import Reader, plan_reads
 from changeover.plan.routes import HOST
 from changeover.progress import progress
 from changeover.sync import residence
-from changeover.sync.destination import Destination
+from changeover.sync.destination import Destination, Landing, nonfinite
 from changeover.sync.skipping import Held
 from changeover.tracing.sandbox import Loader
 from changeover.transports import imports
@@ -89,17 +90,17 @@ class EngineRank:
         near, known, skipped = request.neighbours, routes(), self._held.skipped if self._held else ()
         with self._devices.current():
             reach = self._probe(near.values())
-        targets = [self._devices.names.get(buffer.device, HOST) for buffer in destination.buffers]
+        landing = self._landing(destination)
+        targets = [self._devices.names.get(buffer.device, HOST) for buffer in landing.buffers]
         reader = Reader(number, request.host, targets, {rank: one.gpu for rank, one in near.items()}, reach)
         pieces, scales = (
-            [p for p in found if p.tensor not in skipped]
-            for found in (destination.pieces, destination.scales)
+            [p for p in found if p.tensor not in skipped] for found in (landing.pieces, landing.scales)
         )
         lanes, measured = plan_reads(catalogue, reader, known.values(), pieces, self._format, scales)
 
         fed = sorted({lane.rank for lane in lanes if known[lane.route].fed})
         gpu = min(self._devices.named.keys() - {HOST}, default=None) if fed else None
-        sizes = [buffer.nbytes for buffer in destination.buffers]
+        sizes = [buffer.nbytes for buffer in landing.buffers]
         processes = {rank: one.process for rank, one in near.items()}
         place = self._address, self._waits, self._devices, request.plan, gpu, sizes
         self._executor = ReceiveExecutor(Context(*place, reader=number, name=name, processes=processes))
@@ -116,18 +117,22 @@ class EngineRank:
     def _learn(self, catalogue: Catalogue) -> Destination:
         """The module's layout, and what may be left out of this plan."""
         if self._destination is None or not self._destination.suits(catalogue.manifest):
-            self._destination = self._held = None
-            destination = Destination(
-                self._module, self._load, catalogue.manifest, self._frozen, self._format
-            )
-            self._devices = Devices(destination.devices())
-            self._destination = destination
+            self._destination = self._trace(catalogue.manifest)
         with self._devices.current():
             if self._held is None and catalogue.digests:
                 self._held = Held(self._destination.lasting(), [b.device for b in self._destination.buffers])
             if self._held is not None:
                 self._held.choose(catalogue.digests)
         return self._destination
+
+    def _trace(self, manifest: Manifest) -> Destination:
+        self._destination = self._held = None
+        destination = Destination(self._module, self._load, manifest, self._frozen, self._format)
+        self._devices = Devices(destination.devices())
+        return destination
+
+    def _landing(self, destination: Destination) -> Landing:
+        return destination
 
     def _probe(self, neighbours: Iterable[m.Neighbour]) -> set[tuple[str, str]]:
         """The pairs of GPUs that work, with every trainer process on them."""
@@ -143,13 +148,16 @@ class EngineRank:
 
     def _prepare(self, schedule: m.Schedule, destination: Destination, executor: ReceiveExecutor) -> m.Done:
         lost, self._finite_only = executor.prepare(schedule), schedule.finite_only
-        # A trainer in this very process may have moved memory that both use, to share it.
-        if not destination.holds():
-            raise ChangeoverError("the module changed during receive(); leave it alone while a sync runs")
-        self._bind(destination, executor)
+        self._rebind(destination, executor)
         skipped = self._held.skipped_bytes if self._held else 0
         self.written = m.Written(executor.written(), destination.fallback, skipped)
         return m.Done(lost)
+
+    def _rebind(self, destination: Destination, executor: ReceiveExecutor) -> None:
+        """A trainer in this very process may have moved memory that both use, to share it."""
+        if not destination.holds():
+            raise ChangeoverError("the module changed during receive(); leave it alone while a sync runs")
+        self._bind(destination, executor)
 
     def _transfer(self, request: m.Transfer, destination: Destination, executor: ReceiveExecutor) -> None:
         """The bytes arrive where the recipe wants them, and are verified."""
@@ -158,8 +166,13 @@ class EngineRank:
         if self._held is not None:
             self._held.doubt()
         destination.before_copies()
+        self._fetch(request, destination, executor)
+        if self._held is not None:
+            self._held.record(destination.addresses, self._devices, self._timeout)
+
+    def _fetch(self, request: m.Transfer, landing: Landing, executor: ReceiveExecutor) -> None:
         executor.transfer(request.absent)
-        names = destination.nonfinite({name for copy in executor.suspects for name in copy.tensors})
+        names = nonfinite(landing, {name for copy in executor.suspects for name in copy.tensors})
         if names and self._finite_only:
             raise VerificationError(
                 f"{some(names)} has NaN or infinite values, from training that diverged or from a cast that "
@@ -167,8 +180,6 @@ class EngineRank:
                 tensors=names,
             )
         self.written = replace(self.written, nonfinite=tuple(names[: m.MAX_NAMED]))
-        if self._held is not None:
-            self._held.record(destination.addresses, self._devices, self._timeout)
 
     def _apply(self, destination: Destination, executor: ReceiveExecutor) -> None:
         """The engine's own arithmetic makes weights of them."""

@@ -33,12 +33,14 @@ class HandOver:
     timeline: Timeline | None = None
     """Of the rollout that we are in."""
 
-    def sync(self, timeline: Timeline | None = None, *, offloaded: bool = False) -> Report:
+    def sync(
+        self, version: int | None, timeline: Timeline | None = None, *, offloaded: bool = False
+    ) -> Report:
         # Without a step first, an engine that has died would cost every other rank a whole timeout.
         self._begin("wake_weights", timeline)
         if self.offloader is not None:
             self.offloader.land()
-        self._engines("wake_weights", first=not offloaded)
+        self._engines("wake_weights")
         self._engines("restore")
         if offloaded and self.offloader is not None:
             self.offloader.weights_woke()
@@ -47,12 +49,12 @@ class HandOver:
 
         def send() -> None:
             with engine.receiving() if engine else contextlib.nullcontext():
-                reports.append(self.sender._send(None, settled=offloaded))
+                reports.append(self.sender._send(version, settled=offloaded))
 
         self.trainers.together(send, self.trainers.step_seconds)
         return reports[0]
 
-    def enter(self) -> Report:
+    def enter(self, sync: Callable[[Timeline], Report]) -> Report:
         offloader, timeline = self.offloader, Timeline()
         if offloader is not None and self.timeline is not None:
             raise ChangeoverError("The link is already in a rollout. Leave that block first.")
@@ -61,7 +63,7 @@ class HandOver:
                 self._begin("offload", timeline)
                 self._engines("sleep", first=True)  # it is awake only before the first rollout
                 self.trainers.together(offloader.leave_but_weights)
-            report = self.sync(timeline, offloaded=offloader is not None)
+            report = sync(timeline)
             if offloader is not None:
                 self._begin("offload_weights", timeline)
                 self.trainers.together(offloader.leave)

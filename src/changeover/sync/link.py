@@ -5,33 +5,44 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self
+from itertools import count
+from typing import Any, Literal, Self, overload
 
-from changeover.arguments import seconds
+from changeover.arguments import checked_version, seconds
+from changeover.background import Pending
 from changeover.control.address import is_tcp
 from changeover.control.reservation import reserve
 from changeover.control.status import Status
 from changeover.errors import ChangeoverError, MismatchError
 from changeover.interrupts import held
+from changeover.memory.devices import aside
 from changeover.memory.room import Room
-from changeover.sync.engine_interface import MAX_TIMEOUT, SERVES, EngineInterface
+from changeover.sync.engine_interface import MAX_TIMEOUT, SERVES, EngineInterface, Member
+from changeover.sync.fleet import Fleet
 from changeover.sync.handover import HandOver
 from changeover.sync.monitor import Monitor
 from changeover.sync.offloader import TrainerOffloader
 from changeover.sync.report import Report
 from changeover.sync.rollout import Rollout
 from changeover.sync.sender import Sender
+from changeover.sync.timeline import Timeline
 from changeover.sync.trainer_group import RankStatus, TrainerGroup
 from changeover.sync.wording import TIMEOUT, reword
 
 _SETTINGS = ("ignore", "route", "frozen", "in_flight", "hf_config", "staging_bytes")
+_ASLEEP = "An engine that sleeps while the trainer runs has no version"
 
 
 def _as_now(engine: object) -> object:
     """The caller may add to its list of replicas, and give that list again."""
     return list(engine) if isinstance(engine, list) else engine
+
+
+def _listed(engines: object) -> list[object]:
+    return [] if engines is None else list(engines) if isinstance(engines, list | tuple) else [engines]
 
 
 class Link:
@@ -45,7 +56,9 @@ class Link:
         model: Any,
         engine: object,
         adapt: Callable[[object], EngineInterface],
+        join: Callable[[Sequence[Member]], EngineInterface],
         *,
+        atomic: bool,
         optimizer: Any,
         offload: Any,
         timeout: float,
@@ -57,8 +70,18 @@ class Link:
     ) -> None:
         self._adapt, self._hands_over = adapt, optimizer is not None or offload is not None
         self._steps: HandOver | None = None
+        self._join, self._atomic, self._pending = join, atomic, Pending()
+        self._fleet: Fleet | None = None
+        self._members: list[tuple[object, Member]] = []
+        """This rank's engines, each as it was given."""
+        self._replicas: set[str] = set()
+        """The names of all ranks'."""
+        self._joined = count()
+        self._selective = False
         self._given = _as_now(engine)
-        self._settings = {name: f"connect({name}={{}})" for name in _SETTINGS} | {"timeout": TIMEOUT}
+        self._settings = {name: f"connect({name}={{}})" for name in (*_SETTINGS, "atomic")} | {
+            "timeout": TIMEOUT
+        }
         self._reword = partial(reword, settings=self._settings, phrases={"send()": "link.sync()"})
         self._busy = threading.Lock()
         self._made = contextlib.ExitStack()
@@ -71,6 +94,10 @@ class Link:
             sender = Sender(model, self._address, timeout=timeout, token=self._token, group=group, **options)
             self._made.callback(sender.close)
             offloader, room = offload, None if leave_free is None else Room(leave_free)
+            if atomic and self._hands_over:
+                raise ChangeoverError(
+                    f"{_ASLEEP} to keep serving. Leave out either atomic=, or optimizer= and offload=."
+                )
             if room is not None and not self._hands_over:
                 raise ChangeoverError("leave_free is for a hand-over. Give optimizer= or offload= too.")
             if self._hands_over:
@@ -78,6 +105,7 @@ class Link:
                     offloader = TrainerOffloader(model, optimizer, offload, timeout, room)
                 self._made.callback(offloader.close)
             self._steps = HandOver(trainers, self._monitor, sender, offloader, self._reword)
+            self._fleet = Fleet(trainers, self._monitor, sender) if atomic else None
 
         try:
             with self._call("connect"):
@@ -93,11 +121,16 @@ class Link:
     def use(self, engine: Any) -> None:
         """From now on, sync into `engine`, which is as in `connect`. This is how replicas join and leave.
 
-        Versions go on counting. If an engine is refused, the link keeps those that it had.
+        Versions go on counting. If an engine is refused, the link keeps those that it had. On an atomic link,
+        the engines that stay aren't disturbed, and a new one serves nothing until it has the link's weights.
         """
+        self._pending.settle()
         with self._turn("connect") as steps:
             if steps.timeline is not None and self._hands_over:
                 raise ChangeoverError("The link is in a rollout. Leave that block before changing engines.")
+            if self._fleet is not None:
+                self._regroup(engine, self._fleet, steps.sender)
+                return
             try:
                 self._replace(engine)
             except ChangeoverError as error:
@@ -108,18 +141,60 @@ class Link:
                 raise
             self._given = _as_now(engine)
 
-    def sync(self) -> Report:
-        """Copy the trainer's weights into every engine. Returns when all have committed the new version."""
-        with held(), self._turn() as steps:
-            return steps.sync()
+    @overload
+    def sync(
+        self, version: int | None = None, *, wait: Literal[True] = True, engines: Any = None
+    ) -> Report: ...
 
-    def rollout(self, timeout: float = 4 * 3600) -> Rollout:
+    @overload
+    def sync(
+        self, version: int | None = None, *, wait: Literal[False], engines: Any = None
+    ) -> Future[Report]: ...
+
+    def sync(
+        self, version: int | None = None, *, wait: bool = True, engines: Any = None
+    ) -> Report | Future[Report]:
+        """Copy the trainer's weights into every engine. Returns when all have committed the new version.
+
+        `version` and `wait` are those of `Sender.send`. `engines` lists which of this rank's are updated; a
+        rank that holds none of them gives an empty list.
+        """
+        version = checked_version(version)
+        self._pending.settle()
+        chosen = self._chosen(engines)
+        if self._hands_over and not wait:
+            raise ChangeoverError(f"{_ASLEEP} to serve meanwhile. Leave out wait=False.")
+        with held(), self._turn() as steps:
+            steps.sender._capture(always=not wait)
+            if wait:
+                return self._sync(steps, version, chosen, None)
+
+        @aside()
+        def later() -> Report:
+            with self._turn() as steps:
+                return self._sync(steps, version, chosen, None, lambda: self._pending.awaited)
+
+        return self._pending.start(later)
+
+    def rollout(self, timeout: float = 4 * 3600, *, version: int | None = None) -> Rollout:
         """A block, for `with` or `async with`, in which the engines serve the trainer's current weights.
 
         If `connect` was given `optimizer` or `offload`, the trainer is off the GPU during the block, and the
         engines sleep after it. A rank that leaves it waits `timeout` seconds for the others.
         """
-        return Rollout(self._enter, partial(self._leave, seconds("timeout", timeout)))
+        enter = partial(self._enter, checked_version(version))
+        return Rollout(enter, partial(self._leave, seconds("timeout", timeout)))
+
+    def rollback(self, *, engines: Any = None) -> int:
+        """Have each engine of an atomic link go back to the version before its last, and return that."""
+        self._pending.settle()
+        chosen = self._chosen(engines)
+        with held(), self._turn():
+            if self._fleet is None:
+                raise ChangeoverError(
+                    "rollback() needs a spare copy of the weights. Give connect(atomic=True)."
+                )
+            return self._fleet.rollback([m for _, m in self._members] if chosen is None else chosen)
 
     def status(self) -> Status:
         """The phase that this rank is in, and whom it is waiting for. For any thread."""
@@ -127,10 +202,16 @@ class Link:
             return status
         return self._monitor.status()
 
-    @held()
     def close(self) -> None:
         """Release what `connect` made. Engines stay as they are, serving or asleep. Not collective."""
-        steps, self._steps, self._given = self._steps, None, None
+        try:
+            self._pending.settle()
+        finally:
+            self._close()
+
+    @held()
+    def _close(self) -> None:
+        steps, self._steps, self._given, self._fleet = self._steps, None, None, None
         with self._made, contextlib.ExitStack() as stack, self._call():
             stack.callback(self._detach)
             if steps is not None and steps.offloader is not None and steps.offloader.away:
@@ -176,11 +257,16 @@ class Link:
             engine = self._adapt(given)
             ranks = engine.attach(self._address, f"engine-{trainers.rank}", trainers.timeout, self._token)
             trainers.engine, gpus = engine, engine.gpus() if self._hands_over else []
-            return RankStatus(receivers=ranks, gpus=gpus, ignores_frozen=engine.ignores_frozen)
+            self._members = list(zip(_listed(given), engine.members(), strict=True))
+            names = [name for member in engine.members() for name in member.replicas()]
+            return RankStatus(
+                receivers=ranks, gpus=gpus, ignores_frozen=engine.ignores_frozen, replicas=names
+            )
 
         engines = trainers.together(step)
         if not any(one.receivers for one in engines):
             raise ChangeoverError("No trainer rank gave connect an engine. Pass one on at least one rank.")
+        self._replicas = {name for one in engines for name in one.replicas}
         self._settings["frozen"] = "connect(frozen={})"
         if any(one.ignores_frozen for one in engines):
             del self._settings["frozen"]
@@ -200,15 +286,94 @@ class Link:
         self._admit(self._attach(engine))
 
     def _detach(self) -> None:
-        engine, self._trainers.engine = self._trainers.engine, None
+        engine, self._trainers.engine, self._members = self._trainers.engine, None, []
         # An engine that has died has no Receivers left, and its next call reports the death.
         with contextlib.suppress(ChangeoverError):
             if engine is not None:
                 engine.detach()
 
-    def _enter(self) -> Report:
+    def _regroup(self, given: object, fleet: Fleet, sender: Sender) -> None:
+        trainers, members, new = self._trainers, list[tuple[object, Member]](), list[Member]()
+
+        def attach() -> RankStatus:
+            made = self._adapt(given).members() if given is not None else []
+            for one, member in zip(_listed(given), made, strict=True):
+                if (known := self._member(one)) is None:
+                    name = f"engine-{trainers.rank}+{next(self._joined)}"
+                    member.attach(self._address, name, trainers.timeout, self._token)
+                    new.append(member)
+                    if fleet.last is not None:
+                        member.withhold()
+                members.append((one, known or member))
+            return RankStatus(receivers=len(members), again=bool(new))
+
+        leaving = new
+        try:
+            found = trainers.together(attach)
+            if not any(one.receivers for one in found):
+                raise ChangeoverError("No trainer rank gave an engine. Pass one on at least one rank.")
+            staying = [member for _, member in members]
+            leaving, self._members = [m for _, m in self._members if m not in staying], members
+            trainers.engine = self._join(staying) if staying else None
+        finally:
+            for member in leaving:
+                with contextlib.suppress(ChangeoverError):
+                    if not fleet.forget(member):
+                        member.detach()
+        if fleet.current is not None and sender._has_snapshot and any(one.again for one in found):
+            fleet.sync(fleet.current, new, None)
+
+    def _member(self, given: object) -> Member | None:
+        same = (m for one, m in self._members if one is given or (isinstance(one, str) and one == given))
+        return next(same, None)
+
+    def _chosen(self, engines: object) -> list[Member] | None:
+        if engines is None:
+            return None
+        found = [self._member(one) for one in _listed(engines)]
+        if None in found:
+            raise ChangeoverError(
+                "engines= has one that isn't this rank's. List them as they were given to connect."
+            )
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _sync(
+        self,
+        steps: HandOver,
+        version: int | None,
+        chosen: list[Member] | None,
+        timeline: Timeline | None,
+        hurried: Callable[[], bool] | None = None,
+    ) -> Report:
+        trainers, members = self._trainers, [member for _, member in self._members]
+        if self._fleet is not None:
+            return self._fleet.sync(version, members if chosen is None else chosen, hurried)
+        if timeline is not None and self._hands_over:
+            if self._selective:
+                steps.sender._choose(self._replicas)
+            return steps.sync(version, timeline, offloaded=True)
+        self._monitor.begin("wake_weights")
+        # This is also the barrier for a rank that never made the call.
+        spared = [name for m in members if chosen is not None and m not in chosen for name in m.replicas()]
+        found = trainers.together(lambda: RankStatus(replicas=spared) if spared else None, trainers.timeout)
+        if not (replicas := self._replicas.difference(*(one.replicas for one in found))):
+            raise ChangeoverError("No rank listed an engine to sync. Give at least one in engines=.")
+        self._selective |= bool(found)
+        if self._selective:
+            steps.sender._choose(replicas)
+        everyone = trainers.engine
+        if chosen is not None:
+            trainers.engine = self._join(chosen) if chosen else None
+        try:
+            return steps.sync(version, timeline)
+        finally:
+            trainers.engine = everyone
+
+    def _enter(self, version: int | None) -> Report:
+        self._pending.settle()
         with self._turn() as steps:
-            return steps.enter()
+            steps.sender._capture(always=False)
+            return steps.enter(partial(self._sync, steps, version, None))
 
     def _leave(self, timeout: float, error: BaseException | None) -> None:
         if (steps := self._steps) is None:

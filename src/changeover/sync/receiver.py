@@ -1,25 +1,31 @@
 """The engine's end."""
 
+import dataclasses
 import os
 import socket
+import time
 from collections.abc import Iterable
+from typing import Literal
 
 import torch.distributed as dist
 from msgspec.structs import replace
 from torch import nn
 
-from changeover.arguments import patterns, seconds, whole_number
+from changeover.arguments import patterns, seconds, spare_place, whole_number
 from changeover.control.address import address_of
-from changeover.control.messages import MAX_RANKS, PROTOCOL, Commit, Committed, Hello, Ready
+from changeover.control.messages import MAX_RANKS, PROTOCOL, Commit, Committed, Failed, Hello, Ready
 from changeover.control.participant import Participant
-from changeover.control.waits import Waits
-from changeover.errors import ChangeoverError, Fault
+from changeover.control.waits import Waits, fault_of
+from changeover.errors import ChangeoverError, Fault, describe
 from changeover.formats.base import format_named
 from changeover.interrupts import held
 from changeover.layout.inventory import unwrap
+from changeover.memory.devices import aside
+from changeover.sync.atomic_rank import AtomicRank
 from changeover.sync.endpoint import Endpoint, process_group
 from changeover.sync.engine_rank import EngineRank
 from changeover.sync.report import Report
+from changeover.sync.slots import Slot
 from changeover.tracing.sandbox import Loader
 
 
@@ -37,6 +43,8 @@ class Receiver(Endpoint):
         replica_size: how many ranks the replica has, so that it never joins a sync with fewer.
         token: the Sender's, for a TCP address. The default is in CHANGEOVER_TOKEN.
         quantize: "fp8-block" fills the FP8 matrices, and their `_scale_inv`, from 16- or 32-bit sources.
+        atomic: a version lands beside the module, and is applied whole or not at all. That takes room for two
+            more copies of the weights: with True on their device, and with "host" in pinned memory.
     """
 
     def __init__(
@@ -51,7 +59,9 @@ class Receiver(Endpoint):
         *,
         token: str | None = None,
         quantize: str | None = None,
+        atomic: bool | Literal["host"] = False,
     ) -> None:
+        spares = spare_place(atomic)
         format_ = None if quantize is None else format_named(quantize)
         if not isinstance(module, nn.Module):
             raise ChangeoverError(
@@ -76,7 +86,10 @@ class Receiver(Endpoint):
             hello = replace(hello, group=store.compare_set("changeover/group", "", place.endpoint).decode())
         name = hello.describe(socket.gethostname() if place.contact.host else "")
         waits = Waits(place.loop, name, "Receiver(timeout=...)")
-        self._rank = EngineRank(module, load, patterns("frozen", frozen), format_, place, waits)
+        parts = module, load, patterns("frozen", frozen), format_, place, waits
+        self._rank = EngineRank(*parts) if spares is None else AtomicRank(spares == "host", *parts)
+        self._alone = (replica_size or (group[1] if group else 1)) == 1
+        self._fetched: Report | None = None
         self._participant = Participant(place, waits, hello, self._rank.forget_plan)
         self._version: int | None = None
         super().__init__(place, waits, self._rank)
@@ -94,14 +107,101 @@ class Receiver(Endpoint):
 
     def receive(self) -> Report:
         """Wait for the trainer's next `send`, and return once this rank's whole replica has the weights."""
+        rank = self._rank
         with held(), self._call():
-            self._rank.planned = False
-            commit = self._participant.follow(Ready(broken=self._rank.broken), self._answer, Commit)
-            self._version = commit.version
-            self._rank.commit()
+            version = self._follow(in_step=True)
+            if isinstance(rank, AtomicRank):
+                try:
+                    self._apply(rank)
+                except BaseException as error:
+                    rank.broken |= not self._alone  # its other ranks have moved on
+                    self._participant.tell(Failed(fault_of(error, self._waits.name)))
+                    raise
+            self._version = version
             self._participant.tell(Committed())
-            self._rank.count_write()
-            return self._report(commit.version, self._rank.planned, self._rank.written)
+            if not isinstance(rank, AtomicRank):
+                rank.count_write()
+            return self._report(version, rank.planned, rank.written)
+
+    def prefetch(self) -> int:
+        """Wait for the trainer's next `send`, and return its version once that lies beside the module, whole
+        and verified, on every rank of the replica. The engine may serve meanwhile, on another thread."""
+        rank = self._atomic("prefetch")
+        with held(), aside(), self._call():
+            version = self._follow(in_step=False)
+            self._participant.tell(Committed())
+            self._fetched = self._report(version, rank.planned, rank.written)
+            return version
+
+    def apply(self) -> Report:
+        """Copy the version that `prefetch` brought into the module. The engine must be still. After a failure
+        the module has the version that it had, unless `broken`."""
+        rank, start = self._atomic("apply"), time.perf_counter()
+        with held(), self._turn():
+            self._apply(rank)
+        assert self._fetched is not None
+        return dataclasses.replace(self._fetched, seconds=time.perf_counter() - start)
+
+    def rollback(self) -> int | None:
+        """Go back to the version before, and return it. The engine must be still, and no trainer is needed.
+        It is possible once after each version, until the next begins to arrive."""
+        rank = self._atomic("rollback")
+        with held(), self._turn():
+            self._switch(rank, self._before())
+        return self._version
+
+    def _atomic(self, call: str) -> AtomicRank:
+        if not isinstance(self._rank, AtomicRank):
+            raise ChangeoverError(f"{call}() needs a spare copy of the weights; give Receiver(atomic=True)")
+        return self._rank
+
+    def _follow(self, *, in_step: bool) -> int:
+        """`in_step`: the replica's other ranks write as soon as they hear the commit."""
+        rank = self._rank
+        rank.planned, self._fetched = False, None
+        try:
+            commit = self._participant.follow(Ready(broken=rank.broken), self._answer, Commit)
+        except BaseException:
+            # If the trainer fell silent at the very end, they may have heard what we never did.
+            in_doubt = self._waits.status().phase == "commit" and not self._participant.told_of_failure
+            rank.broken |= in_doubt and in_step and not self._alone
+            raise
+        rank.commit()
+        if isinstance(rank, AtomicRank) and rank.landed is not None:
+            rank.landed.version = commit.version
+        return commit.version
+
+    def _before(self) -> Slot:
+        slots = self._atomic("rollback").slots
+        if slots is None or slots.before is None:
+            raise ChangeoverError(
+                "there is no version to go back to: that is possible once after each sync, until the next "
+                "begins, and after the first only if the engine's loader just copies; sync the weights you "
+                "want"
+            )
+        return slots.before
+
+    def _apply(self, rank: AtomicRank) -> None:
+        if (slot := rank.landed) is None:
+            raise ChangeoverError("no version is waiting to be applied; call prefetch() first")
+        rank.keep_first(self._version)
+        self._switch(rank, slot)
+
+    def _switch(self, rank: AtomicRank, slot: Slot) -> None:
+        whole = not self.broken
+        try:
+            rank.write(slot)
+        except Exception as cause:
+            error = Fault.of(cause).on(self._waits.name).error()
+            if whole and rank.broken and rank.slots is not None and rank.slots.live is not None:
+                try:
+                    rank.write(rank.slots.live)
+                except Exception as again:
+                    error.add_note(f"The version before couldn't be restored either: {describe(again)}")
+            error.engine_serves = not self.broken
+            raise error from cause
+        rank.settle(slot)
+        self._version = slot.version
 
     def _serves(self, fault: Fault) -> bool:
         return not self.broken

@@ -38,6 +38,8 @@ class Report:
     nonfinite: tuple[str, ...] = ()
     """With `verify`: the checkpoint tensors that reached the engine with a NaN or an infinity, up to
     1,000."""
+    behind: tuple[str, ...] = ()
+    """Of a link with `atomic` and `wait=False`: the engines that were too slow to be waited for."""
     phases: list[Phase] = field(default_factory=list, compare=False, repr=False)
     """This rank's, in order. A rollout's report gets the last ones when its block ends."""
 

@@ -1,10 +1,12 @@
 """The trainer's end."""
 
 import os
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Set
+from concurrent.futures import Future
+from typing import Any, Literal, overload
 
-from changeover.arguments import patterns, seconds, whole_number
+from changeover.arguments import checked_version, patterns, seconds, whole_number
+from changeover.background import Pending
 from changeover.control.address import address_of
 from changeover.control.coordinator import Coordinator
 from changeover.control.membership import Membership
@@ -13,6 +15,7 @@ from changeover.control.participant import Participant
 from changeover.control.waits import Waits
 from changeover.errors import ChangeoverError
 from changeover.interrupts import held
+from changeover.memory.devices import aside
 from changeover.sources.base import Model, open_source
 from changeover.sync.endpoint import Endpoint, process_group
 from changeover.sync.report import Report
@@ -73,21 +76,55 @@ class Sender(Endpoint):
         place = address_of(address, timeout, token)
         place.listen(rank)
         waits = Waits(place.loop, f"trainer rank {rank}", "Sender(timeout=...)")
-        self._rank = TrainerRank(source, Settings(rank, route, staging_bytes), place, waits)
+        self._rank = TrainerRank(source, Settings(rank, ranks, route, staging_bytes), place, waits)
         self._role: Coordinator | Participant
         if rank == 0:
             membership = Membership(waits, ranks, receivers, str(place), place.fingerprint)
             self._role = Coordinator(waits, membership, bool(verify), nonfinite == "refuse")
         else:
             self._role = Participant(place, waits, Hello(PROTOCOL, "trainer", rank, ranks), lambda: None)
+        self._pending = Pending()
         super().__init__(place, waits, self._rank)
 
-    def send(self, version: int | None = None) -> Report:
+    @overload
+    def send(self, version: int | None = None, *, wait: Literal[True] = True) -> Report: ...
+
+    @overload
+    def send(self, version: int | None = None, *, wait: Literal[False]) -> Future[Report]: ...
+
+    def send(self, version: int | None = None, *, wait: bool = True) -> Report | Future[Report]:
         """Sync, and return when every receiver has committed. Collective over the process group, if any.
 
-        `version` defaults to one more than the last, starting from 1.
+        `version` defaults to one more than the last, starting from 1. With `wait=False` it returns a Future
+        as soon as the weights have been captured, and training may overwrite them. The next call waits for
+        that sync, and raises its failure if nobody has looked at it.
         """
-        return self._send(version, settled=False, patience=1)
+        version = checked_version(version)
+        self._pending.settle()
+        self._capture(always=not wait)
+        if wait:
+            return self._send(version, settled=False, patience=1)
+        return self._pending.start(aside()(lambda: self._send(version, settled=True)))
+
+    def close(self) -> None:
+        try:
+            self._pending.settle()
+        finally:
+            super().close()
+
+    def _capture(self, *, always: bool) -> None:
+        if always or self._rank.captures:
+            with held(), self._turn():
+                self._rank.capture()
+
+    @property
+    def _has_snapshot(self) -> bool:
+        return self._rank.captures
+
+    def _choose(self, replicas: Set[str]) -> None:
+        """Have the next sends be for these alone."""
+        if isinstance(self._role, Coordinator):
+            self._role.membership.choose(replicas)
 
     def _expect(self, receivers: int) -> None:
         """Have the next send wait for this many, as the first does, and for no earlier replica."""
@@ -98,10 +135,8 @@ class Sender(Endpoint):
         """`settled`: the caller has waited for the GPU, and nothing that it has queued since writes to the
         weights. So the sync needn't wait for an offload. `patience` is that of `held`: a link finishes its
         sync at a first Ctrl-C, since its engines would otherwise be left waiting in an update."""
-        if version is not None:
-            version = whole_number("version", version, 0, (1 << 62) - 1)
         with held(), self._call(patience):
-            self._rank.settled = settled
+            self._rank.settled = settled or self._rank.captures
             if isinstance(self._role, Coordinator):
                 finish = self._role.sync(version, self._answer)
             else:

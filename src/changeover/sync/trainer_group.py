@@ -32,6 +32,15 @@ class RankStatus(msgspec.Struct):
     gpus: list[str] = []
     ignores_frozen: bool = False
     hands_over: bool = False
+    replicas: list[str] = []
+    """The names of its engines' replicas: all of them, those left out of a sync, or those done with a
+    step."""
+    owing: list[str] = []
+    impatient: bool = False
+    """Its engines that have yet to answer, and whether it has waited long enough for any rank's."""
+    again: bool = False
+    """One of its engines needs the send again."""
+    version: int | None = None
     fault: Fault | None = None
     tensor_bytes: int = 0
     """The fault's tensors may be megabytes, so only those of the fault that is raised are sent, after it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from changeover.sources.twins import Twins
 from changeover.sync import residence
 from changeover.sync.samples import Samples
 from changeover.sync.skipping import Digests, Steady
+from changeover.sync.snapshot import Snapshot
 from changeover.sync.workspace import Workspace
 from changeover.transports.base import Context, routes
 from changeover.transports.exports import Exports, Ring, make_probe, process_name
@@ -31,6 +33,7 @@ from changeover.transports.send_executor import SendExecutor
 @dataclass(frozen=True)
 class Settings:
     rank: int
+    ranks: int
     route: str | None
     staging_bytes: int | None
 
@@ -105,8 +108,23 @@ class TrainerRank:
                         "the model was written to while it was being copied and its checksums taken; "
                         "make sure that no other thread trains during a sync, then sync again"
                     )
+                if self._verify:
+                    self._model.confirm()
                 return sent
         raise out_of_turn(request)
+
+    @property
+    def captures(self) -> bool:
+        """From the first `capture` on, every sync sends a snapshot."""
+        return isinstance(self._model, Snapshot)
+
+    def capture(self) -> None:
+        if not isinstance(self._model, Snapshot):
+            self._model = Snapshot(self._model, self._waits, with_samples=self._settings.ranks > 1)
+            if self._executor is not None and self._executor.prepared:
+                self._admit(self._executor)
+            self._shards = None
+        self._model.capture()
 
     def abandon(self, fault: Fault) -> None:
         """After a failure, transfers may be half done."""
@@ -121,6 +139,8 @@ class TrainerRank:
             self._probes.popitem()[1][0].close()
         self._shards = self._workspace = self._digests = self._samples = None
         self._exports = Exports()
+        if self.captures:
+            self._model.model.clear()
 
     def _check(self, request: m.Check) -> m.Checked:
         source, timeout = self._shards, self._waits.timeout
@@ -153,7 +173,9 @@ class TrainerRank:
         if self._twins is not None and not changed:
             with self._devices.current():
                 changed = not self._twins.hold(self._readable)
-        if request.with_samples:
+        if request.with_samples and isinstance(self._model, Snapshot):
+            self._sampled = self._model.sampled
+        elif request.with_samples:
             with self._devices.current():
                 self._samples = self._samples or Samples(self._shards)
                 self._sampled = dict(
@@ -251,7 +273,13 @@ class TrainerRank:
             raise ChangeoverError("its layout was damaged on the way to trainer rank 0; sync again")
         place = self._address, self._waits, self._devices, request.plan, self._gpu(), workspace.sizes()
         self._executor = SendExecutor(Context(*place, exports=self._exports))
-        return m.Done(self._executor.listen(request))
+        lost = self._executor.listen(request)
+        self._admit(self._executor)
+        return m.Done(lost)
+
+    def _admit(self, executor: SendExecutor) -> None:
+        copies = chain.from_iterable(executor.lanes.values())
+        self._model.admit(copies, self._workspace is not None and self._workspace.measures)
 
     def _prepare(self, schedule: m.Schedule, executor: SendExecutor, workspace: Workspace) -> m.Done:
         source = self._shards

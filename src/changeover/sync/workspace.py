@@ -45,6 +45,10 @@ class Workspace:
         """Each as int32, with the places of its shared blocks."""
         self._own = self._addresses = np.zeros(0, dtype=np.int64)
 
+    @property
+    def measures(self) -> bool:
+        return bool(self._measurers)
+
     def survey(self, survey: Blocks | None) -> None:
         """Take on a new plan's blocks. `locate` has to follow."""
         source = self._source

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from changeover.background import may_spin
 from changeover.control.event_loop import Connection
 from changeover.control.messages import Keys, Lost, Message, Probe, Schedule, Segment, Size
 from changeover.control.waits import Task
@@ -40,6 +41,8 @@ class Exchange:
         self._context, self._schedule = context, schedule
         self._waits, self._own = context.waits, schedule.node
         self._feeds: list[Stream] = []
+        self._due: list[Stream] = []
+        """Those whose gateways take part in this step."""
         self._readers: dict[int, list[tuple[int, Stream]]] = defaultdict(list)
         """By round, who wants which feed's slot."""
         self._rings: dict[int, Ring] = {}
@@ -84,12 +87,13 @@ class Exchange:
         return self._waits.wait(news, poll=0.002)
 
     def step(self, absent: Collection[int]) -> tuple[Task, Lost]:
+        self._due = [feed for feed in self._feeds if feed.gateway - self._schedule.trainers not in absent]
         audience = Audience(self._waits, self._peers, absent)
         return _Exchanging(self, self._context.devices, audience), audience.lost
 
     @property
     def rounds(self) -> int:
-        return max((feed.rounds for feed in self._feeds), default=0)
+        return max((feed.rounds for feed in self._due), default=0)
 
     @property
     def polled(self) -> bool:
@@ -99,12 +103,12 @@ class Exchange:
         self.packer.run(round_)
 
     def packed_bytes(self, rounds: int) -> int:
-        return sum(min(feed.nbytes, rounds * feed.slot) for feed in self._feeds if feed.rank == self._own)
+        return sum(min(feed.nbytes, rounds * feed.slot) for feed in self._due if feed.rank == self._own)
 
     def start(self, round_: int) -> list[Flight]:
         flights = []
         for medium, group in self._communicators.items():
-            due = [self._transfer(f, round_) for f in self._feeds if f.medium == medium and round_ < f.rounds]
+            due = [self._transfer(f, round_) for f in self._due if f.medium == medium and round_ < f.rounds]
             if due:
                 flights.append(group.start(due))
         return flights
@@ -183,7 +187,7 @@ class _Exchanging(Task):
     @property
     def pause(self) -> float | None:
         if self._flights and self._exchange.polled:
-            return 0.001 if time.monotonic() - self._last_landing > 0.2 else 0
+            return 0 if may_spin() and time.monotonic() - self._last_landing < 0.2 else 0.001
         return self._packs[0].pause if self._packs and not self._packs[0].passed() else None
 
     def advance(self) -> bool:

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import changeover
+from changeover.background import Background
 from changeover.cli.doctor.sample import save_sample
 from changeover.cli.doctor.systems import Exact, Setup
 from changeover.cli.ranks import Rank
-from changeover.engines.base.client import Background
 from changeover.errors import ChangeoverError, VerificationError, some
 
 

@@ -47,6 +47,8 @@ class EngineAdapter(ABC):
     """Those that have to be awake for a sync."""
     keeps_weights = False
     """Whether the weights' values survive every release."""
+    repacks = True
+    """Whether `updating` may leave the weights in another form than the loader gave them."""
     dummy = False
     """Whether it was started on random weights, which can't be frozen."""
     serves_in_session = True

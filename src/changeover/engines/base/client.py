@@ -4,21 +4,21 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
+from changeover.background import Background
 from changeover.engines.base.messages import Answer, Command, LinkConfig, Verb
-from changeover.errors import ChangeoverError, Fault, TimedOutError
+from changeover.errors import ChangeoverError, Fault, TimedOutError, merged
 from changeover.sync.engine_interface import GRACE_SECONDS, answer_seconds
 from changeover.sync.wording import TIMEOUT
 
-T = TypeVar("T")
 POLL_SECONDS = 0.2
 _CLOSING_SECONDS = 2
 _WARNING = threading.Lock()
@@ -66,29 +66,9 @@ class PolledChannel:
             check()
 
 
-class Background(Future[T]):
-    """Work on a daemon thread, so that an engine which never answers can't keep this process from exiting."""
-
-    def __init__(self, work: Callable[[], T]) -> None:
-        super().__init__()
-        self._thread = threading.Thread(target=self._run, args=[work], name="changeover-engine", daemon=True)
-        self._thread.start()
-
-    def join(self, seconds: float | None) -> bool:
-        """Whether the work, and its thread, have ended."""
-        self._thread.join(seconds)
-        return self.done()
-
-    def _run(self, work: Callable[[], T]) -> None:
-        try:
-            self.set_result(work())
-        except BaseException as error:
-            self.set_exception(error)
-
-
 class EngineClient:
     def __init__(self, channel: Channel, config: LinkConfig) -> None:
-        self._channel, self._config = channel, config
+        self._channel, self._config, self.name = channel, config, channel.name
         self.serves: bool | None = None
         self.ignores_frozen: bool = getattr(channel, "ignores_frozen", False)
         self._ranks: list[Answer] = []
@@ -113,6 +93,24 @@ class EngineClient:
 
     def as_attached(self) -> list[Answer]:
         return self._ranks
+
+    def members(self) -> list["EngineClient"]:
+        return [self]
+
+    def replicas(self) -> set[str]:
+        return {rank.replica for rank in self._ranks}
+
+    def prefetch(self) -> None:
+        self._tell("prefetch")
+
+    def apply(self, version: int) -> bool:
+        return not any(rank.untraced for rank in self._tell("apply", version=version))
+
+    def rollback(self) -> int:
+        return self._tell("rollback")[0].version
+
+    def withhold(self) -> None:
+        self._tell("withhold")
 
     def share(self, ranks_on: Mapping[str, int]) -> None:
         self._tell("share", {gpu: ranks_on[gpu] for gpu in self.gpus()})
@@ -179,12 +177,14 @@ class EngineClient:
             self._waiting = False
         answers.result()
 
-    def _tell(self, verb: Verb, ranks_on: dict[str, int] | None = None) -> list[Answer]:
+    def _tell(
+        self, verb: Verb, ranks_on: dict[str, int] | None = None, version: int | None = None
+    ) -> list[Answer]:
         timeout, self._waiting = self._config.timeout, True
         try:
             # The first command also has the engine load and check the plugin.
             seconds = timeout + GRACE_SECONDS if verb == "attach" else answer_seconds(timeout)
-            return self._call(Command(verb, self._config, ranks_on or {}), seconds)
+            return self._call(Command(verb, self._config, ranks_on or {}, version), seconds)
         finally:
             self._waiting = False
 
@@ -211,14 +211,6 @@ def checked(name: str, answers: list[Answer]) -> list[Answer]:
     raise replace(
         fault, message=f"{who}: {fault.message}", ranks=fault.ranks or (who,), tensors=tensors
     ).error()
-
-
-def merged(errors: Sequence[BaseException]) -> ChangeoverError:
-    """Several as one. A timeout may only follow from another's failure, so any other kind comes first."""
-    faults = list(map(Fault.of, errors))
-    kinds = sorted((fault.kind for fault in faults), key=lambda kind: (not kind, kind == "TimedOutError"))
-    message = "\n".join(dict.fromkeys(fault.message for fault in faults))
-    return replace(Fault.joined(faults), message=message, kind=kinds[0]).error()
 
 
 @cache

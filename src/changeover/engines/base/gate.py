@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 import msgspec
 
 from changeover.engines.base.admission import Admission, Operation, Scheduler
-from changeover.engines.base.messages import Answer, Command
+from changeover.engines.base.messages import RESTING, Answer, Command
 from changeover.engines.base.state import KV_CACHE, State, furthest
 from changeover.errors import ChangeoverError, Fault, describe
 from changeover.sync.engine_interface import answer_seconds
@@ -67,24 +67,56 @@ class Gate:
         prepared = admission.reserved
         if verb in ("pause", "receive", "resume", "sleep", "detach"):
             admission.reserve(None)
-        if verb in ("pause", "receive", "sleep"):
+        if verb in ("apply", "rollback"):
+            # Nothing is paused for a version that some rank lacks.
+            answers = ask(Command("landed", config, version=command.version))
+            if verb == "apply" and any(answer.untraced for answer in answers):
+                command = Command("learn", config)
+            elif _failed(answers):
+                return answers
+        for step in ("wake_weights", "restore") if verb == "prefetch" else ():
+            if _failed(answers := ask(Command(step, config))):
+                return self.observe(answers)
+        if verb in RESTING:
             # A link that would be refused mustn't cost anyone their requests.
             if self._scheduler.running() and _failed(answers := ask(Command("check", config))):
                 return answers
-            keep_kv = config.keep_cache and verb != "sleep"
+            keep_kv = config.keep_cache and verb not in ("sleep", "rollback")
             yield from admission.rest(config.in_flight, config.timeout, keep_kv=keep_kv)
-        if verb == "receive" and not prepared and _failed(answers := ask(Command("pause", config))):
+        if (
+            verb in ("receive", "apply", "rollback")
+            and not prepared
+            and _failed(answers := ask(Command("pause", config)))
+        ):
             return answers
         answers = ask(command)
+        if command.verb == "learn":
+            answers = [msgspec.structs.replace(answer, untraced=True) for answer in answers]
+        elif verb in ("apply", "rollback") and _failed(answers):
+            answers = self._undo(command, answers, ask)
         if verb == "pause" and not _failed(answers):
             # The trainer's other engines may take a whole timeout to drain.
             admission.reserve(2 * answer_seconds(config.timeout))
-        if verb == "receive":
+        if command.verb in ("receive", "apply", "rollback"):
             self._stale |= any(answer.state == "broken" for answer in answers)
             if not _failed(answers):
-                self._stale |= not config.keep_cache
+                self._stale |= not config.keep_cache or verb == "rollback"
                 self._scheduler.publish(answers[0].version)
         return self.observe(answers)
+
+    def _undo(self, command: Command, answers: list[Answer], ask: Ask) -> list[Answer]:
+        """The ranks that succeeded follow those that failed back. If they can't, the engine serves
+        nothing."""
+        after = answers
+        if any(answer.fault is None for answer in answers):
+            whole = command.verb == "apply" and all(a.version != command.version for a in answers if a.fault)
+            if not whole or _failed(
+                after := ask(Command("rollback", command.config, version=command.version))
+            ):
+                after = ask(Command("withhold", command.config))
+        return [
+            msgspec.structs.replace(now, fault=then.fault) for now, then in zip(after, answers, strict=True)
+        ]
 
 
 def _failed(answers: list[Answer]) -> bool:

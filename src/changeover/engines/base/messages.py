@@ -8,7 +8,7 @@ import msgspec
 from changeover.engines.base.state import State
 from changeover.errors import ChangeoverError, Fault, MismatchError
 
-PROTOCOL = 3
+PROTOCOL = 4
 MAX_COMMAND_BYTES = 1 << 16
 MAX_ANSWERS_BYTES = 1 << 28
 """An error lists every tensor concerned, on every rank."""
@@ -26,10 +26,22 @@ Verb = Literal[
     "resume",
     "wake_cache",
     "detach",
+    "prefetch",
+    "landed",
+    "learn",
+    "apply",
+    "rollback",
+    "withhold",
 ]
 """Those of `sync.engine_interface`, and three more. `check` changes nothing, and fails if a sync or a
 sleep would be refused. `pause` closes admission and deals with requests in flight. `receive` follows it, and
-opens admission when it ends; `resume` does so when no `receive` will come."""
+opens admission when it ends; `resume` does so when no `receive` will come.
+
+The last six are for atomic links. `prefetch` returns at once, and leaves a thread receiving. Before an
+`apply`, the Gate ends that thread with `landed`, and if a rank's loader has yet to be traced, has it `learn`
+instead. `withhold` has an engine refuse requests until its next sync."""
+RESTING = ("pause", "receive", "sleep", "apply", "rollback")
+"""Those that need the engine at rest."""
 
 
 class LinkConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -43,6 +55,7 @@ class LinkConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     frozen: tuple[str, ...] = ()
     token: str | None = None
     """None leaves it to the engine's own environment."""
+    atomic: Literal["device", "host"] | None = None
 
 
 class Command(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -50,6 +63,8 @@ class Command(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     config: LinkConfig
     ranks_on: dict[str, int] = {}
     """With `share`: how many ranks, of all the link's engines, are on each of this engine's GPUs."""
+    version: int | None = None
+    """With `apply`. With `rollback`, only the ranks that have this version go back."""
     protocol: int = PROTOCOL
 
 
@@ -66,6 +81,10 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     """Its UUID."""
     warning: str | None = None
     """For the trainer's log."""
+    replica: str = ""
+    """The name under which it receives."""
+    untraced: bool = False
+    """Its last `prefetch` failed only because it couldn't trace its loader while it served."""
     fault: Fault | None = msgspec.field(default=None, name="error")
 
     @property

@@ -8,6 +8,7 @@ from functools import partial
 
 from changeover.control.address import is_tcp
 from changeover.engines.base.adapter import EngineAdapter
+from changeover.engines.base.atomic import AtomicUpdates
 from changeover.engines.base.messages import Answer, Command, LinkConfig
 from changeover.engines.base.state import WEIGHTS, Guard, StockStep
 from changeover.errors import ChangeoverError, Fault, MismatchError, some
@@ -28,6 +29,7 @@ class Rank:
         self.report: Report | None = None
         """Of the last sync, if it succeeded."""
         self._receiver: Receiver | None = None
+        self._updates: AtomicUpdates | None = None
         self._lost = self._unfrozen() if adapter.dummy else []
 
     def answer(self, command: Command) -> Answer:
@@ -52,6 +54,8 @@ class Rank:
             released=tuple(sorted(self.guard.released)),
             gpu=self.adapter.gpu,
             warning=self.adapter.warning,
+            replica=self.config.replica + self.adapter.group,
+            untraced=self._updates is not None and self._updates.untraced,
             fault=fault and replace(fault, message=fault.message[:_ERROR_CHARACTERS]),
         )
 
@@ -130,6 +134,22 @@ class Rank:
                 self._receive()
             case "wake_cache":
                 guard.resume(adapter.tags - {WEIGHTS}, adapter.resume)
+            case "prefetch":
+                adapter.check(command.config)
+                self._atomic().prefetch()
+            case "landed" if command.version is None:
+                self._atomic().check_rollback()
+            case "landed":
+                self._atomic().landed(command.version)
+            case "learn":
+                self._atomic().learn()
+            case "apply":
+                self._atomic().apply(command.version)
+                self._lost = []
+            case "rollback":
+                self._atomic().rollback(command.version)
+            case "withhold":
+                guard.outdated = True
             case "detach" if command.config == self.config:
                 self._detach()
 
@@ -168,8 +188,14 @@ class Rank:
                 replica_size=adapter.group_size,
                 quantize=adapter.quantize,
                 token=config.token,
+                atomic="host" if config.atomic == "host" else bool(config.atomic),
             )
         return self._receiver
+
+    def _atomic(self) -> AtomicUpdates:
+        if self._updates is None:
+            self._updates = AtomicUpdates(self._attached(), self.adapter, self.guard, self.config)
+        return self._updates
 
     def _receive(self) -> None:
         receiver, self.report = self._attached(), None
@@ -193,6 +219,8 @@ class Rank:
         return [name for name in saved if not matches(name, self._frozen)]
 
     def _detach(self) -> None:
-        receiver, self._receiver = self._receiver, None
+        if self._updates is not None:
+            self._updates.stop()
+        receiver, self._receiver, self._updates = self._receiver, None, None
         if receiver is not None:
             receiver.close()

@@ -5,15 +5,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from changeover.engines.base.client import Background, EngineClient, merged
+from changeover.background import Background
+from changeover.engines.base.client import EngineClient
 from changeover.engines.base.messages import Answer
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, merged
 from changeover.sync.engine_interface import SERVES
 
 
 class Replicas:
-    def __init__(self, engines: Sequence[EngineClient]) -> None:
-        self._engines = list(engines)
+    def __init__(self, engines: Sequence[Any]) -> None:
+        self._engines: list[EngineClient] = list(engines)
         self.ignores_frozen = any(engine.ignores_frozen for engine in engines)
 
     @property
@@ -37,6 +38,9 @@ class Replicas:
             with suppress(ChangeoverError):  # one that refused may belong to another link
                 Replicas(attached).detach()
             raise
+
+    def members(self) -> list[EngineClient]:
+        return self._engines
 
     def gpus(self) -> list[str]:
         return [gpu for engine in self._engines for gpu in engine.gpus()]

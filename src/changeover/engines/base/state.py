@@ -37,6 +37,9 @@ class Guard:
         """The last version committed."""
         self.released = frozenset(released)
         """The tags of the memory that has been given up."""
+        self.outdated = False
+        """It is whole, but isn't to be served: the link's other engines, or its other ranks, have moved
+        on."""
         self._restored = self._filled = True
         self._updating = self._broken = self._sync_failed = False
         self._session: _Session | None = None
@@ -58,7 +61,11 @@ class Guard:
             return "broken"
         if self._session is not None and not self._serves_in_session:
             return "updating"
-        return "serving" if self._restored and self._filled and not self.released else "mapped"
+        return (
+            "serving"
+            if self._restored and self._filled and not (self.released or self.outdated)
+            else "mapped"
+        )
 
     @property
     def refusal(self) -> str | None:
@@ -75,6 +82,10 @@ class Guard:
                     "The engine is broken: an update failed after it had begun to write, so the weights may "
                     "be a mix of two versions. It will generate again once a sync succeeds."
                 )
+        if self.outdated:
+            return (
+                "The engine doesn't have its link's current weights yet. Send the request again after a sync."
+            )
         if not self._filled:
             return "The engine's weights were dropped in sleep, and no sync has refilled them. Sync first."
         missing = "static state hasn't been restored" if not self._restored else "KV cache is asleep"
@@ -160,7 +171,7 @@ class Guard:
 
     def _refill(self) -> bool:
         self._filled, self._broken, self._sync_failed, self._session = True, False, False, None
-        self._spoilt = set()
+        self._spoilt, self.outdated = set(), False
         return True
 
     def _not_updating(self, wish: str) -> None:

@@ -55,6 +55,8 @@ def _towers(module: nn.Module, used: set[nn.Module], prefix: str = "") -> Iterat
 
 
 class LocalAdapter(EngineAdapter):
+    repacks = False
+
     def __init__(self, model: Any, device: torch.device, placement: Placement, load: Load) -> None:
         self.module, self.rank, self.group_size = model, placement.rank, placement.size
         if model.config.get_text_config(decoder=True) is not model.config:

@@ -18,7 +18,7 @@ import msgspec
 from changeover.engines.base.admission import Scheduler
 from changeover.engines.base.client import checked
 from changeover.engines.base.gate import Gate
-from changeover.engines.base.messages import Answer, Command
+from changeover.engines.base.messages import RESTING, Answer, Command
 from changeover.engines.base.state import State, furthest
 from changeover.engines.local.messages import (
     LOAD_SECONDS,
@@ -39,6 +39,10 @@ from changeover.sync.wording import TIMEOUT
 _KEPT_PHASES = 4096
 _POLL_SECONDS = 1.0
 _OWN_TIMEOUT = "LocalEngine(timeout=...)"
+
+
+def _halts(command: Command) -> bool:
+    return command.config.in_flight != "drain" or command.verb == "prefetch"
 
 
 class _Halted:
@@ -177,6 +181,8 @@ class Front:
         try:
             if command.verb == "attach" and self._linked:
                 raise ChangeoverError("The engine already has a link. Close that one first.")
+            if command.verb in RESTING and not _halts(command):
+                self._let_halted_finish(limit)
             # All that could drain has done so by now.
             in_flight = "abort" if command.config.in_flight == "abort" else "keep"
             config = msgspec.structs.replace(command.config, frozen=(), in_flight=in_flight)
@@ -187,6 +193,15 @@ class Front:
             self._turn.notify_all()
             self._turn.release()
         return answers
+
+    def _let_halted_finish(self, seconds: float) -> None:
+        """A `prefetch` has halted them only for a moment, and they are to drain as any others do."""
+        admission, deadline = self._gate.admission, time.monotonic() + seconds
+        while (
+            self._turns.halted and not (admission.closed or admission.refusal) and time.monotonic() < deadline
+        ):
+            self._turn.notify_all()
+            self._turn.wait(0.01)
 
     def close(self) -> None:
         if self._receiving:
@@ -227,7 +242,7 @@ class Front:
                     self._results[rank] = message
                     self._owing.remove(rank)
                     self.phases.extend((rank, phase) for phase in message.phases)
-                elif not halted and any(one.config.in_flight != "drain" for one in self._commands.copy()):
+                elif not halted and any(map(_halts, self._commands.copy())):
                     self.workers.send(Halt(), self._timeout, _OWN_TIMEOUT)
                     halted = True
             self.workers.check()

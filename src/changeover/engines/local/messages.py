@@ -26,6 +26,8 @@ class Completion(msgspec.Struct, frozen=True, kw_only=True):
     """The new tokens without special ones, or None if the model has no tokenizer."""
     version: int
     """Of the weights that generated its last token. 0 is the checkpoint as loaded."""
+    versions: list[int] = []
+    """Of the weights that generated each new token."""
 
 
 class Load(msgspec.Struct, tag=True, kw_only=True):

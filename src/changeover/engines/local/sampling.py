@@ -160,6 +160,7 @@ class Sampler:
                     logprobs=one.logprobs + logprobs[:end].tolist(),
                     text=self._decode(one.tokens + tokens[:end]),
                     version=version,
+                    versions=one.versions + [version] * len(tokens[:end]),
                 )
             )
         return completions

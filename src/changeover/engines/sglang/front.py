@@ -11,7 +11,8 @@ from changeover.errors import ChangeoverError
 def announce(front: Any, text: str, message: str) -> None:
     """The front end keeps a version of its own, which must follow a sync that has committed."""
     answers = from_message(message)
-    if answers and not any(one.error for one in answers) and decode_command(text).verb == "receive":
+    whole = answers and not any(one.error or one.untraced for one in answers)
+    if answers and whole and decode_command(text).verb in ("receive", "apply", "rollback"):
         front._update_weight_version_if_provided(str(answers[0].version))
         # As after SGLang's own updates, in the releases that have this cache.
         getattr(getattr(front, "mm_processor", None), "clear_preprocess_cache", tuple)()

@@ -4,7 +4,8 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from changeover.engines.base.client import Background, Channel, PolledChannel
+from changeover.background import Background
+from changeover.engines.base.client import Channel, PolledChannel
 from changeover.engines.base.messages import Answer, Command, decode_answers, encode
 from changeover.engines.vllm.methods import COMMAND, GREETING, STATUS
 from changeover.engines.vllm.releases import HOOKS

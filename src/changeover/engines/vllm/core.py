@@ -12,13 +12,13 @@ import torch
 from msgspec.structs import replace
 
 from changeover.engines.base.gate import Gate
-from changeover.engines.base.messages import Answer, Command, decode_command, encode
+from changeover.engines.base.messages import RESTING, Answer, Command, decode_command, encode
 from changeover.engines.base.state import KV_CACHE
 from changeover.engines.vllm import releases, worker
 from changeover.engines.vllm.backend import Updates
 from changeover.engines.vllm.methods import COMMAND, STATUS
 from changeover.engines.vllm.scheduler import CoreScheduler
-from changeover.errors import ChangeoverError, Fault
+from changeover.errors import ChangeoverError, Fault, UnsupportedError
 
 _ATTRIBUTE = "_changeover"
 
@@ -49,6 +49,10 @@ def _for_all_ranks(core: Any, command: Command) -> Command:
     parallel = core.vllm_config.parallel_config
     if parallel.distributed_executor_backend != "external_launcher":
         return command
+    if command.config.atomic:
+        raise UnsupportedError(
+            "Under external_launcher the engine takes turns with the trainer. Leave out atomic=."
+        )
     first = torch.distributed.get_rank() // parallel.world_size * parallel.world_size
     return replace(command, config=replace(command.config, replica=f"engine-{first}"))
 
@@ -83,7 +87,7 @@ class Core:
 
     def submit(self, command: Command, present: Callable[[list[Answer]], Any]) -> Any:
         scheduler, future = self._scheduler, Future[Any]()
-        rests = command.verb in ("pause", "receive", "sleep") and command.config.in_flight != "keep"
+        rests = command.verb in RESTING and command.config.in_flight != "keep"
         if rests and not scheduler.has_loop and scheduler.running():
             raise ChangeoverError(
                 "Requests are queued in an engine that runs only when it is stepped. Call "

@@ -12,12 +12,11 @@ from typing import Any
 import msgspec
 import torch
 
-from changeover.engines.base.client import merged
 from changeover.engines.base.messages import Answer, decode_command
 from changeover.engines.base.rank import Rank
 from changeover.engines.base.state import KV_CACHE, StockStep
 from changeover.engines.vllm.adapter import WorkerAdapter
-from changeover.errors import ChangeoverError, Fault
+from changeover.errors import ChangeoverError, Fault, merged
 
 log = logging.getLogger("changeover")
 _ATTRIBUTE = "_changeover"

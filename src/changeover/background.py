@@ -1,0 +1,88 @@
+"""Work that runs on another thread, beside training or serving."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_yielding = ContextVar("changeover.yielding", default=False)
+
+
+class Background(Future[T]):
+    """Work on a daemon thread, so that a peer which never answers can't keep this process from exiting."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        self.seen = False
+        """Somebody has asked how it ended, or will be told."""
+        self.set_running_or_notify_cancel()
+        self._thread = threading.Thread(
+            target=self._run, args=[work], name="changeover-background", daemon=True
+        )
+        self._thread.start()
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error, self.seen = super().exception(timeout), True
+        return error
+
+    def add_done_callback(self, fn: Callable[[Future[T]], Any]) -> None:
+        self.seen = True
+        super().add_done_callback(fn)
+
+    def join(self, seconds: float | None) -> bool:
+        """Whether the work, and its thread, have ended."""
+        if self._thread is not threading.current_thread():  # as it is in a callback
+            self._thread.join(seconds)
+        return self.done()
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            self.set_exception(error)
+        else:
+            self.set_result(result)
+
+
+class Pending:
+    """The one call that an object has left running."""
+
+    def __init__(self) -> None:
+        self._future: Background[Any] | None = None
+        self.awaited = False
+        """The next call is waiting for it."""
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        self.awaited, self._future = False, Background(work)
+        return self._future
+
+    def settle(self) -> None:
+        """Wait for it, and raise its failure if nobody has looked. Its own waits all have deadlines."""
+        if (future := self._future) is not None:
+            self.awaited = True
+            future.join(None)
+            self._future = None
+            if not future.seen and (error := future.exception()) is not None:
+                error.add_note("That was the earlier call with wait=False. This call has sent nothing.")
+                raise error
+
+
+@contextmanager
+def yielding() -> Iterator[None]:
+    """Waits on this thread sleep where they would spin, since the program needs the interpreter."""
+    token = _yielding.set(True)
+    try:
+        yield
+    finally:
+        _yielding.reset(token)
+
+
+def may_spin() -> bool:
+    return not _yielding.get()
