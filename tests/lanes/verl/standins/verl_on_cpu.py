@@ -104,7 +104,8 @@ def _fsdp1_loads_to_a_numbered_device(module):
     load = module.load_fsdp_model_to_gpu
 
     def numbered(model):
-        name, module.get_device_id = module.get_device_id, _nothing
+        name = module.get_device_id
+        module.get_device_id = _nothing if module.fsdp_version(model) == 1 else name
         try:
             load(model)
         finally:
