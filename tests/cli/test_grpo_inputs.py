@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from changeover.cli.grpo.data import read_examples
 from changeover.cli.grpo.job import Example, Message
-from changeover.cli.grpo.loop import Task
 from changeover.cli.grpo.rewards import gsm8k, load_reward, require_numbers, score
+from changeover.cli.grpo.task import Task
 from changeover.errors import ChangeoverError
 from tests.support.fuzzing import JSON
 

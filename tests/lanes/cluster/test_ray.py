@@ -60,6 +60,27 @@ def test_grpo_trains_on_two_nodes(ray, nodes, project, options, routes, replicas
     assert (project / "trained" / "model.safetensors").exists()
 
 
+@pytest.mark.long
+def test_asynchronous_grpo_learns_while_it_generates(ray, project):  # noqa: F811
+    done = grpo(ray, project, "--trainer fsdp:dp=1 --separate 1 --staleness 2 --steps 24 --trace trace.json")
+    assert done.returncode == 0, done.stderr
+    steps = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {step["step"] - step["version"] for step in steps} - {0} in ({1}, {2}, {1, 2})
+    rewards = [step["reward"] for step in steps]
+    assert sum(rewards[-4:]) > 2 * sum(rewards[:4]), rewards
+    spans = [
+        event for event in json.loads((project / "trace.json").read_text())["traceEvents"] if "dur" in event
+    ]
+    training, generating = ([s for s in spans if s["name"] == name] for name in ("train", "generate"))
+    beside = [
+        a
+        for a in training
+        if any(b["ts"] < a["ts"] + a["dur"] and a["ts"] < b["ts"] + b["dur"] for b in generating)
+    ]
+    print(rewards, len(beside))
+    assert len(beside) > len(training) / 2
+
+
 def test_each_rank_sees_only_its_own_gpu_and_an_engine_those_of_its_replica(ray):
     done = ray.python("-c", PLACE, ray.address)
     assert done.returncode == 0, done.stderr

@@ -133,8 +133,17 @@ def test_separate(tmp_path):
     job = USUAL | SEPARATE | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path) | {"trainer.test_freq": 4}
     steps = train(tmp_path, job)
     assert_follows(steps)
-    assert [step["changeover/separate/version"] for step in steps] == list(range(2, 10))
-    assert steps[4]["changeover/version"] == 2 and steps[4]["changeover/seconds/sleep"] > 0
+    assert [step["changeover/separate/version"] for step in steps] == list(range(1, 9))
+    assert steps[4]["changeover/version"] == 4 and steps[4]["changeover/seconds/sleep"] > 0
+
+
+def test_atomic(tmp_path):
+    """Each step reports the sync of the step before, which ran in the background."""
+    job = USUAL | SEPARATE | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path)
+    steps = train(tmp_path, job | {"actor_rollout_ref.hybrid_engine": False, f"{OPTIONS}.atomic": True})
+    assert_follows(steps)
+    assert [step["changeover/separate/version"] for step in steps] == list(range(8))
+    assert steps[-1]["training/off_policy/trajectory_staleness/max"] <= 4
 
 
 def test_vllm_separate(tmp_path):

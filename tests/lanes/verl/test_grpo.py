@@ -33,7 +33,7 @@ def test_our_figures_are_among_verls_metrics(steps, folder):
     # Each of the engine's two ranks has half of every matrix, and all of every vector.
     expected = sum(tensor.nbytes * (1 if tensor.dim() == 2 else 2) for tensor in weights.values())
     for number, step in enumerate(steps, 1):
-        assert step["changeover/version"] == number + 1
+        assert step["changeover/version"] == number
         assert step["changeover/bytes"] == step["changeover/bytes/direct"] == expected
         for phase in ("offload", "wake_weights", "sync", "offload_weights", "wake_cache"):
             assert 0 < step[f"changeover/seconds/{phase}"] < step["timing_s/update_weights"]

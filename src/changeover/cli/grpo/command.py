@@ -81,10 +81,18 @@ def grpo(
     separate: Annotated[
         int, Option(min=0, max=1024, help="With --ray: this many engines, on GPUs of their own.")
     ] = 0,
+    staleness: Annotated[
+        int,
+        Option(min=0, max=16, help="With --separate: generate while training, up to this many steps behind."),
+    ] = 0,
 ) -> None:
     """Train a model with GRPO: FSDP2 ranks and inference engines, on this machine or a Ray cluster."""
     if separate and ray is None:
         raise ChangeoverError("--separate needs --ray, which deals out the GPUs. One node is enough.")
+    if staleness and not separate:
+        raise ChangeoverError(
+            "--staleness needs --separate, since the engines generate while the trainer runs."
+        )
     trainer_layout = parse_layout(trainer, {"fsdp": ["dp"]}, "--trainer", *([_MAX_RAY_RANKS] if ray else []))
     engine_layout = parse_layout(engine, {kind: ["tp"] for kind in KINDS}, "--engine")
     task = "sums" if data is None else "data"
@@ -120,6 +128,7 @@ def grpo(
         tp=engine_layout.ranks,
         engine=engine_layout.kind,
         separate=separate,
+        staleness=staleness,
         timeout=timeout,
         trace=trace is not None,
         save=None if save is None else str(save),

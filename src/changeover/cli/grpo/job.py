@@ -37,6 +37,8 @@ class Job(msgspec.Struct, kw_only=True):
     engine: str = "local"
     separate: int = 0
     """How many replicas have GPUs of their own. With none, the engines share the trainer's."""
+    staleness: int = 0
+    """By how many steps the weights that generate may lag behind those that are trained."""
     timeout: float
     save: str | None
     trace: bool = False

@@ -45,7 +45,7 @@ class Generator:
                 use_tqdm_on_load=False,
                 **(_ON_GPU | (_RESIDENT if job.lora else {}) if on_gpu else _ON_CPU),
             )
-            if on_gpu:
+            if on_gpu and not job.separate:
                 self.engine.sleep(1)  # the trainer has yet to load
         except Exception as error:
             raise ChangeoverError(f"vLLM didn't start ({describe(error)}). Its log is above.") from error

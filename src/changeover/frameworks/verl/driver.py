@@ -33,6 +33,7 @@ class Manager:
     ) -> None:
         """`follows`: a sync is the next thing after each update of the actor."""
         self._fleet, self._metrics = fleet, metrics
+        self._atomic = bool(settings.options.atomic) and not fleet.colocated
         self._name = "colocated" if fleet.colocated else "separate"
         self._linked: list[str] = []
         self._in_rollout = False
@@ -49,12 +50,12 @@ class Manager:
         if not self._link():
             return {}
         with ExitStack() as stack:
-            if not fleet.colocated:
+            if not fleet.colocated and not self._atomic:
                 fleet.pause()
                 stack.callback(fleet.resume)  # after a failure they serve the old version, or refuse requests
-            self._record(fleet.on_workers(worker.update, self._name))
+            self._record(fleet.on_workers(worker.update, self._name, global_steps))
             self._in_rollout = fleet.colocated
-            if global_steps is not None:
+            if global_steps is not None and not self._atomic:  # or the workers do, once it is applied
                 fleet.stamp(global_steps)
         if fleet.colocated:
             self._finishing = fleet.begin_on_workers(worker.finish)

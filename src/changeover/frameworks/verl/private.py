@@ -105,9 +105,7 @@ class Fleet:
         return lambda: list(import_module("ray").get(calls))
 
     def stamp(self, step: int) -> None:
-        """verl marks each answer with the step of the weights that gave it."""
-        servers = (replica.server_handle for replica in self.stock.replicas)
-        import_module("ray").get([server.set_global_steps.remote(step) for server in servers])
+        stamp([replica.server_handle for replica in self.stock.replicas], step, None)
 
     def sleep(self) -> None:
         self.stock.sleep_replicas()
@@ -163,6 +161,11 @@ def _vllm_server() -> type:
             return await super().abort_all_requests(*args, **kwargs)
 
     return vLLMHttpServer
+
+
+def stamp(servers: list[Any], step: int, timeout: float | None) -> None:
+    """verl marks each answer with the step of the weights that gave it."""
+    import_module("ray").get([server.set_global_steps.remote(step) for server in servers], timeout=timeout)
 
 
 def ask_vllm(server: Any, method: str, timeout: float | None, args: list[str]) -> "Future[Any]":

@@ -13,9 +13,9 @@ from changeover.frameworks.verl.releases import HOOKS, MEGATRON, ROLLOUTS
 from changeover.memory.room import Room
 
 _OPTIONS = "actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.changeover"
-SPELLINGS = {name: f"+{_OPTIONS}.{name}={{}}" for name in ("timeout", "ignore", "frozen", "route")} | {
-    "staging_bytes": "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes"
-}
+SPELLINGS = {
+    name: f"+{_OPTIONS}.{name}={{}}" for name in ("timeout", "ignore", "frozen", "route", "atomic")
+} | {"staging_bytes": "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes"}
 """How a job sets what `connect` takes."""
 
 
@@ -26,6 +26,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     verify: bool = True
     nonfinite: Literal["warn", "refuse"] = "warn"
     leave_free: float | None = None
+    atomic: bool | Literal["host"] = False
     ignore: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     route: Literal["direct", "staged", "network"] | None = None

@@ -1,9 +1,11 @@
 """In each of verl's training processes. The driver calls these functions on all of them at once."""
 
 import dataclasses
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from changeover.background import Background
 from changeover.engines.connect import connect
 from changeover.frameworks.verl import private
 from changeover.frameworks.verl.offload import OnDemand, Parts
@@ -30,18 +32,25 @@ class Worker:
         self._others = [Parts(other, options.timeout, room, ours=ours) for other in others]
         self._links: dict[str, Link] = {}
         self._hands_over: dict[str, OnDemand] = {}
+        self._atomic: dict[str, list[tuple[str, Any]]] = {}
+        """For each atomic link, the URLs and Ray actors of this rank's servers."""
+        self._pending: dict[str, Future[Report]] = {}
         self._rollout: tuple[Rollout, Report, int] | None = None
         """The one that we are in, its report, and how many of its phases have been reported."""
 
     def link(
         self, name: str, servers: list[tuple[int, str, Any]], colocated: bool, address: str | None
     ) -> None:
+        if (pending := self._pending.pop(name, None)) is not None:
+            pending.result()
         if (old := self._links.pop(name, None)) is not None:
             old.close()
         if not servers:
             return
         settings, options, (rank, _) = self._settings, self._settings.options, process_group() or (0, 1)
         engines = [self._engine(url, server) for holder, url, server in servers if holder == rank]
+        if atomic := not colocated and options.atomic:
+            self._atomic[name] = [(url, server) for holder, url, server in servers if holder == rank]
         if colocated and settings.sleeps:
             self._hands_over[name] = OnDemand(self._actor.model, self._parts, self._others, options.timeout)
         self._links[name] = connect(
@@ -49,6 +58,9 @@ class Worker:
             engines or None,
             offload=self._hands_over.get(name),
             timeout=options.timeout,
+            atomic=atomic,
+            # verl's clients go on with an aborted request, and so know which step made which tokens.
+            in_flight="abort" if atomic else "drain",
             verify=options.verify,
             nonfinite=options.nonfinite,
             ignore=options.ignore,
@@ -60,14 +72,14 @@ class Worker:
             staging_bytes=settings.staging_bytes,
         )
 
-    def update(self, name: str) -> dict[str, float]:
+    def update(self, name: str, step: int | None) -> dict[str, float]:
         if name in self._hands_over:
-            rollout = self._links[name].rollout()
+            rollout = self._links[name].rollout(version=step)
             report = rollout.__enter__()
             self._rollout = rollout, report, len(report.phases)
         else:
             self._parts.before_sync()
-            report = self._links[name].sync()
+            report = self._send(name, step) if name in self._atomic else self._links[name].sync(step)
             self._parts.after_sync()
         private.after_sync()
         metrics = report.metrics("") | {"overlapped": float(self._parts.lingering)}
@@ -91,6 +103,26 @@ class Worker:
         late = dataclasses.replace(report, phases=report.phases[reported:]).metrics("")
         return {key: value for key, value in late.items() if key.startswith(("seconds/", "resident_bytes/"))}
 
+    def _send(self, name: str, step: int | None) -> Report:
+        """In the background, and so with the last sync's report. A link's first is waited for, since its
+        engines may have any weights."""
+        link, before = self._links[name], self._pending.get(name)
+        future = link.sync(step, wait=False)
+        report = before and before.result()
+
+        def stamp() -> Report:
+            done = future.result()
+            servers = [
+                server
+                for url, server in self._atomic[name]
+                if not any(one.endswith(url) for one in done.behind)
+            ]
+            private.stamp(servers, done.version, self._settings.options.timeout)
+            return done
+
+        self._pending[name] = Background(stamp)
+        return report or self._pending[name].result()
+
     def _engine(self, url: str, server: Any) -> Any:
         if self._settings.engine == "sglang":
             return url
@@ -109,9 +141,9 @@ def link(process: Any, *args: Any) -> None:
 
 
 @_worded()
-def update(process: Any, name: str) -> dict[str, float]:
+def update(process: Any, name: str, step: int | None) -> dict[str, float]:
     worker: Worker = process._changeover
-    return worker.update(name)
+    return worker.update(name, step)
 
 
 @_worded()
