@@ -193,6 +193,21 @@ def test_installed_engines(tmp_path, monkeypatch, version, allowed, expected):
     assert [expected in text for text in found] == ([True] if expected else [])
 
 
+@pytest.mark.long
+def test_fsdp1(device):
+    (finding,) = systems.trainer(systems.Setup(trainer="fsdp1", timeout=200), 2 * (device == "cuda"))
+    assert finding.level == "ok" and "2 ranks of FSDP1: exact" in finding.text, finding
+
+
+def test_an_unchecked_deepspeed_and_a_slime_without_hooks(tmp_path, monkeypatch):
+    install(tmp_path, "deepspeed", "0.16.0")
+    install(tmp_path, "slime", "0.1")
+    monkeypatch.syspath_prepend(tmp_path)
+    old, lacking = packages.trainers()
+    assert old.level == "warning" and "--deepspeed" in old.remedy
+    assert lacking.level == "failure" and "actor.UpdateWeightFromTensor" in lacking.text
+
+
 def test_installed_trainers(tmp_path, monkeypatch):
     install(tmp_path, "verl", "0.9.1")
     install(tmp_path, "transformer_engine", "1.13.0+abc")

@@ -38,6 +38,10 @@ def doctor(
     megatron: Annotated[
         bool, Option("--megatron", help="Also sync and offload a small model of TransformerEngine's layers.")
     ] = False,
+    fsdp1: Annotated[
+        bool, Option("--fsdp1", help="Also sync and offload a small model under FSDP1.")
+    ] = False,
+    deepspeed: Annotated[bool, Option("--deepspeed", help="The same under DeepSpeed's ZeRO-3.")] = False,
 ) -> None:
     """Check this machine, and give a remedy for each finding. Exits with 1 if something can't work."""
     if math.isnan(timeout):
@@ -54,8 +58,9 @@ def doctor(
             trust_remote_code=trust_remote_code,
             timeout=patience,
         )
-    findings = []
-    for finding in examine(timeout, rollouts, Setup(timeout=patience) if megatron else None):
+    asked = {"megatron": megatron, "fsdp1": fsdp1, "deepspeed": deepspeed}
+    trainers, findings = [Setup(trainer=name, timeout=patience) for name in asked if asked[name]], []
+    for finding in examine(timeout, rollouts, trainers):
         findings.append(finding)
         if not as_json:
             _show(finding)
@@ -69,7 +74,7 @@ def doctor(
         raise Exit(1)
 
 
-def examine(timeout: float, engine: Setup | None, megatron: Setup | None) -> Iterator[Finding]:
+def examine(timeout: float, engine: Setup | None, trainers: list[Setup]) -> Iterator[Finding]:
     import torch
 
     cards, contexts, visible = [], None, []
@@ -97,8 +102,8 @@ def examine(timeout: float, engine: Setup | None, megatron: Setup | None) -> Ite
         yield from sharing(uuids, timeout)
     if len(uuids) > 1:
         yield from sharing(uuids, timeout, narrow=True)
-    if megatron is not None:
-        yield from systems.megatron(megatron, len(uuids))
+    for trainer in trainers:
+        yield from systems.trainer(trainer, len(uuids))
     if engine is not None:
         yield from systems.engine(engine, len(uuids))
 

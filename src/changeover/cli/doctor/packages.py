@@ -7,10 +7,17 @@ from importlib import metadata, util
 from changeover.cli.doctor.findings import Finding, failure, ok, warning
 from changeover.engines.base.hooks import Hooks
 from changeover.engines.supported import ENGINES
+from changeover.frameworks.slime import releases as slime
 from changeover.frameworks.trl.private import HOOKS as TRL
 from changeover.frameworks.verl.releases import HOOKS as VERL
 
-_TRIED = {"megatron-core": "0.19.2", "megatron-bridge": "0.6.2", "transformer-engine": "2.21.0"}
+_TRIED = {
+    "megatron-core": ("0.19.2", "--megatron"),
+    "megatron-bridge": ("0.6.2", "--megatron"),
+    "transformer-engine": ("2.21.0", "--megatron"),
+    "deepspeed": ("0.20.4", "--deepspeed"),
+}
+"""Each trainer's checked release, and the option that tries another."""
 _PLUGINS = {
     "sglang": ("sglang.srt.plugins", "SGLANG_PLUGINS"),
     "vllm": ("vllm.general_plugins", "VLLM_PLUGINS"),
@@ -29,7 +36,7 @@ def libraries(gpus: bool) -> Iterator[Finding]:
 
 def trainers() -> Iterator[Finding]:
     found = []
-    for package, tried in _TRIED.items():
+    for package, (tried, option) in _TRIED.items():
         if (version := _version(package)) is None:
             continue
         if version.partition("+")[0] == tried:
@@ -38,13 +45,18 @@ def trainers() -> Iterator[Finding]:
         yield warning(
             "trainers",
             f"{package} {version} hasn't been checked with this release of changeover.",
-            f"Run this with --megatron, or install {package}=={tried}.",
+            f"Run this with {option}, or install {package}=={tried}.",
         )
     if found:
         yield ok("trainers", ", ".join(found))
     for hooks in (VERL, TRL):
         if _version(hooks.package) is not None:
             yield from _hooks("trainers", hooks)
+    if (package_folder := slime.location()) is not None:
+        if reason := slime.misfit():
+            yield failure("trainers", reason, slime.REMEDY)
+        else:
+            yield ok("trainers", f"The slime in {package_folder} has every hook.")
 
 
 def engines(environment: Mapping[str, str]) -> Iterator[Finding]:

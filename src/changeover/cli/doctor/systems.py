@@ -1,4 +1,4 @@
-"""The checks that start a real engine or a real Megatron model, each in trainer ranks of its own."""
+"""The checks that start a real engine or a real trainer, each in trainer ranks of its own."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -22,6 +22,7 @@ class Setup(msgspec.Struct, kw_only=True):
     """None for the sample, which rank 0 saves in `folder`."""
     folder: str = ""
     engine: str = ""
+    trainer: str = ""
     tp: int = 1
     trust_remote_code: bool = False
     timeout: float
@@ -79,15 +80,16 @@ def judge(setup: Setup, steps: Sequence[Gaps]) -> Finding:
     return ok(setup.engine, f"{figures} Routes: {routes}{slow}.")
 
 
-def megatron(setup: Setup, gpus: int) -> Iterator[Finding]:
+def trainer(setup: Setup, gpus: int) -> Iterator[Finding]:
+    name = setup.trainer
     ranks = min(1 << gpus.bit_length() - 1, 8) if gpus else 2  # they have to divide the experts
     try:
-        (found,) = _run("megatron", setup, ranks, Exact)
+        (found,) = _run(name if name == "megatron" else "flat", setup, ranks, Exact)
     except ChangeoverError as error:
-        yield failure("megatron", str(error), "Follow that message, and the ranks' output above.")
+        yield failure(name, str(error), "Follow that message, and the ranks' output above.")
     else:
         text = f"{found.tensors} tensors from {ranks} ranks of {found.layers}"
-        yield ok("megatron", f"{text}: exact when loaded, and after an optimizer step and an offload.")
+        yield ok(name, f"{text}: exact when loaded, and after an optimizer step and an offload.")
 
 
 def _run(module: str, setup: Setup, size: int, kind: type[T]) -> list[T]:
