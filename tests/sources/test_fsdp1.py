@@ -117,6 +117,16 @@ def test_training_is_bit_identical_with_a_hand_over_every_step(tmp_path, device,
         assert all(5.9 < share / copies < 7 for share in shares[1:]), shares
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("original", [False, True])
+def test_the_same_when_the_state_comes_back_in_the_background(tmp_path, device, original):
+    def make(model, trained):
+        return Fsdp1(model.requires_grad_(trained), device, use_orig_params=original, mixed_precision=BF16)
+
+    folder = str(save_checkpoint("dense", tmp_path))
+    flat_trainers.trains_alike_with_hand_overs(folder, make, device, "dense", leave_free=1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("original", [False, True])
 def test_with_its_own_cpu_offload(tmp_path, original):

@@ -198,7 +198,7 @@ def syncs_exactly(address, kind, ranks, seeds, device, *, language):
     assert len(sent[0]) == sum(received) == 3 * len(seeds)
 
 
-def trains_alike_with_hand_overs(folder, make, device, architecture, ranks=2, steps=4):
+def trains_alike_with_hand_overs(folder, make, device, architecture, leave_free=None, ranks=2, steps=4):
     """`make(model, trained)` gives a Trainer. An actor, a critic and a reference train with a hand-over
     before each backward pass, and again without. Returns, by rank, what was copied, in actors' sizes."""
 
@@ -210,8 +210,11 @@ def trains_alike_with_hand_overs(folder, make, device, architecture, ranks=2, st
         for handing_over in (True, False):
             actor, critic, reference = (make(random_model(architecture, n).train(), n < 3) for n in (1, 2, 3))
             if handing_over:
-                others = [reference.model, critic.model, critic.optimizer]
-                link = changeover.connect(actor.model, engine, optimizer=actor.optimizer, offload=others)
+                options = {
+                    "offload": [reference.model, critic.model, critic.optimizer],
+                    "leave_free": leave_free,
+                }
+                link = changeover.connect(actor.model, engine, optimizer=actor.optimizer, **options)
             for step in range(steps):
                 generator = torch.Generator().manual_seed(10 * step + rank)
                 ids = torch.randint(VOCABULARY, (2, 12), generator=generator).to(device)

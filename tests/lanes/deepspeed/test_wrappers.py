@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 import torch
 
 import changeover
@@ -35,6 +36,7 @@ def with_nothing(model):
     return model, torch.optim.AdamW(model.parameters())
 
 
+@pytest.mark.long
 def test_a_value_head_model_needs_no_unwrapping(tmp_path):
     folder = str(save_checkpoint("moe", tmp_path))
 

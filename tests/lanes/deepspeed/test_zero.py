@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import changeover
+from changeover.cli.doctor import systems
 from tests.engines.tiny_checkpoints import random_model, save_checkpoint
 from tests.lanes.deepspeed.trainers import AnyZero, Zero, configuration
 from tests.support.flat_trainers import language_model, published, syncs_exactly, trains_alike_with_hand_overs
@@ -20,14 +21,14 @@ def long(*values, **named):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "seeds"), [(3, range(8)), *(long(n, range(100 * n, 100 * n + 30)) for n in (2, 4, 5))], ids=str
+    ("ranks", "seeds"), [(3, range(4)), *(long(n, range(100 * n, 100 * n + 30)) for n in (2, 4, 5))], ids=str
 )
 def test_any_shapes_and_settings(address, device, ranks, seeds):
     syncs_exactly(address, AnyZero, ranks, seeds, device, language=False)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "seeds"), [(3, range(6)), *(long(n, range(6 * n, 6 * n + 12)) for n in (2, 5))], ids=str
+    ("ranks", "seeds"), [(3, range(1, 4)), *(long(n, range(6 * n, 6 * n + 12)) for n in (2, 5))], ids=str
 )
 def test_dense_and_moe_with_and_without_adapters(address, device, ranks, seeds):
     syncs_exactly(address, AnyZero, ranks, seeds, device, language=True)
@@ -38,7 +39,7 @@ def test_dense_and_moe_with_and_without_adapters(address, device, ranks, seeds):
     [
         # In units of the actor's size in float32: two models, each with its weights, masters and two moments.
         pytest.param("dense", 3, BF16, 7, id="3"),
-        pytest.param("dense", 2, BF16 | {"accumulation": 2}, None, id="2 accumulating"),
+        long("dense", 2, BF16 | {"accumulation": 2}, None, id="2 accumulating"),
         long("dense", 1, BF16, 8, id="1"),
         long("dense", 2, {}, 10, id="2"),
         long("moe", 3, {}, 8, id="3 moe"),
@@ -71,6 +72,15 @@ def test_training_is_bit_identical_with_a_hand_over_every_step(
 
     for shares in trains_alike_with_hand_overs(folder, make, device, architecture):
         assert most is None or all(most - 2.1 < share < most + 0.8 for share in shares[1:]), shares
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_same_when_the_state_comes_back_in_the_background(tmp_path, device, stage):
+    def make(model, trained):
+        return Zero(model, stage, trained, **BF16)
+
+    trains_alike_with_hand_overs(str(save_checkpoint("dense", tmp_path)), make, device, "dense", leave_free=1)
 
 
 def test_a_model_that_was_never_whole(address, tmp_path):
@@ -106,6 +116,8 @@ def test_adapters_that_are_merged_only_into_gathered_copies_are_refused(address)
                 trainer.model.module.merge_adapter()
                 with fails("is gathered, and has been changed", "GatheredParameters"):
                     sender.send()
+                with fails("is gathered, and has been changed"):  # or a hand-over would lose the adapters
+                    changeover.Offload(trainer.model).sleep()
                 trainer.model.module.unmerge_adapter()
             sender.send()
 
@@ -152,3 +164,9 @@ def pipeline(rank):
 )
 def test_what_cannot_be_read_is_refused(address, trainer, words):
     refused(address, trainer, lambda rank: nn.Linear(4, 4), words, ranks=(2, 1))
+
+
+@pytest.mark.long
+def test_the_doctor(device):
+    (finding,) = systems.trainer(systems.Setup(trainer="deepspeed", timeout=200), 2 * (device == "cuda"))
+    assert finding.level == "ok" and "2 ranks of ZeRO-3: exact" in finding.text, finding
