@@ -158,7 +158,7 @@ def syncs_exactly(address, kind, ranks, seeds, device, *, language):
     def train(rank):
         for seed in seeds:
             rng = random.Random(seed)
-            adapted = language and seed % 2
+            adapted, captured = language and seed % 2, seed % 4 == 2
             trainer = kind(with_checkpointing(build(seed, 0), rng), device, rng, exact=adapted)
             inputs = torch.tensor(PROMPTS[:1], device=device) if language else torch.ones((), device=device)
             route, planned = rng.choice(["direct", "staged", None]), []
@@ -171,10 +171,11 @@ def syncs_exactly(address, kind, ranks, seeds, device, *, language):
                         with torch.no_grad():
                             trainer.model(inputs)
                     with gathering_only(whole):
-                        planned.append(sender.send().planned)
+                        report = sender.send(wait=False).result(120) if captured else sender.send()
+                        planned.append(report.planned)
                     yield version
-            # As with any trainer, adapters take a second plan, which leaves out what is frozen.
-            assert planned == [True, bool(adapted) and planned[1], False], (seed, trainer, planned)
+            # As with any trainer, a second plan leaves out what adapters freeze, or narrows a capture.
+            assert planned == [True, (adapted or captured) and planned[1], False], (seed, trainer, planned)
 
     def serve(rank):
         for seed in seeds:

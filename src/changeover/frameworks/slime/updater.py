@@ -72,7 +72,7 @@ class Updater:
             return
         if self._linked != self._engines:  # a replica that slime has restarted is another Ray actor
             self._connect()
-        report = self._link.sync()
+        report = self._link.sync(self.weight_version + 1)
         self.weight_version, self._metrics = report.version, report.metrics()
 
     def pop_metrics(self) -> dict[str, float]:
