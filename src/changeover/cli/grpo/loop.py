@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-from typing import Any
 
 import msgspec
 import torch
@@ -49,9 +48,13 @@ def train(rank: Rank, job: Job, start: engines.Start = engines.start, address: s
         policy = Policy(job, rank.device)
         # Adapters leave little to offload, and an engine that stays awake keeps the tensors that have none.
         optimizer = None if job.lora or job.separate else policy.optimizer
-        ahead: Any = {"atomic": True, "in_flight": "keep"} if job.staleness else {}
         link = changeover.connect(
-            policy.model, engine, optimizer=optimizer, timeout=job.timeout, address=address, **ahead
+            policy.model,
+            engine,
+            optimizer=optimizer,
+            timeout=job.timeout,
+            address=address,
+            atomic=job.staleness > 0,
         )
         stack.enter_context(link)
 

@@ -3,7 +3,6 @@
 import contextlib
 import queue
 import socket
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -18,7 +17,6 @@ from changeover.cli.grpo import engines
 from changeover.cli.grpo.job import Job, Spans, Status, Step
 from changeover.cli.ranks import Rank
 from changeover.control.address import join
-from changeover.engines.base.messages import Answer, Command
 from changeover.engines.local import Completion
 from changeover.errors import ChangeoverError, TimedOutError
 from changeover.frameworks.ray.actors import Actor, Died
@@ -123,17 +121,10 @@ class EngineProcess(Hosted):
     def __init__(self, job: Job, device: str, dtype: torch.dtype) -> None:
         self._generator = engines.start(job, torch.device(device), dtype)
         self.close = self._generator.close
-        # Only a LocalEngine takes commands on one thread while it generates on another.
-        self._turn: Any = contextlib.nullcontext() if job.engine == "local" else threading.Lock()
         super().__init__(self._generator.engine)
 
     def generate(self, prompts: Sequence[Sequence[int]], options: dict[str, Any]) -> list[Completion]:
-        with self._turn:
-            return self._generator.generate(prompts, **options)
-
-    def command(self, command: Command, seconds: float | None) -> list[Answer]:
-        with self._turn:
-            return super().command(command, seconds)
+        return self._generator.generate(prompts, **options)
 
 
 class Fleet:
