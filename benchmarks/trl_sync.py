@@ -35,7 +35,7 @@ from changeover.cli.bench.job import PRESETS
 from changeover.engines.local.config import read_config
 
 TARGET = 5
-WARM_UP = 3
+WARM_UP = 2
 AGREEMENT = "sampling/sampling_logp_difference/mean"
 
 

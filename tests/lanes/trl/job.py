@@ -39,6 +39,19 @@ def allow_zero_on_cpu():
     accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
 
 
+def allow_fsdp_on_cpu():
+    """The same goes for FSDP."""
+    stock = accelerate.state.AcceleratorState.__init__
+
+    def init(state, *args, fsdp_plugin=None, **kwargs):
+        stock(state, *args, **kwargs)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+            accelerate.PartialState._shared_state["distributed_type"] = state.distributed_type
+
+    accelerate.state.AcceleratorState.__init__ = init
+
+
 class Witness:
     """Compares each rollout's log-probabilities with those of the trainer's own forward pass."""
 
@@ -46,6 +59,7 @@ class Witness:
         self._trainer, self._generate, self._last = trainer, trainer.vllm_generation.generate, None
         self.gaps, self.stale_gaps = [], []
         trainer.vllm_generation.generate = self.generate
+        trainer.vllm_generation.logprobs = 0  # RLOO asks for none
 
     def generate(self, *args, **kwargs):
         result = self._generate(*args, **kwargs)
@@ -72,6 +86,9 @@ def main(folder, checkpoint, kind, algorithm, method, **settings):
     vllm_generation.LLM = make_llm
     if "zero3" in method:
         allow_zero_on_cpu()
+    if "fsdp2" in method:
+        allow_fsdp_on_cpu()
+        settings |= {"fsdp": "full_shard auto_wrap", "fsdp_config": {"version": 2, "fsdp_version": 2}}
     settings |= {"deepspeed": ZERO3} if "zero3" in method else {"use_cpu": True}
     # Its weights aren't those of the checkpoint, so the engine can't have them from there.
     model = models.model(kind, 1).float()
@@ -92,7 +109,8 @@ def main(folder, checkpoint, kind, algorithm, method, **settings):
     )  # fmt: skip
     witness = Witness(trainer)
     trainer.train()
-    seen = {"log": trainer.state.log_history[:STEPS], "sharded": hasattr(next(model.parameters()), "ds_id")}
+    first = next(model.parameters())
+    seen = {"log": trainer.state.log_history[:STEPS], "sharded": bool({"ds_id", "_spec"} & {*dir(first)})}
     if not seen["sharded"]:  # TRL would sync for the first of these only, since the step stays the same
         for version in (2, 3):
             trainer.evaluate(data.select(range(2)))

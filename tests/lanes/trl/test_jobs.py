@@ -32,7 +32,7 @@ def train(folder, checkpoint, **settings):
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
     for seen in ranks:
         print(seen["gaps"], seen["stale_gaps"])
-        assert seen["sharded"] == ("zero3" in settings["method"])
+        assert seen["sharded"] == (settings["method"] not in ("ddp", "lora"))
         assert len(seen["gaps"]) == (3 if seen["sharded"] else 5)
         assert max(seen["gaps"]) < ROUNDING and min(seen["stale_gaps"]) > 3 * ROUNDING
         assert [step["changeover/version"] for step in seen["log"]] == [1, 2, 3]
@@ -48,6 +48,7 @@ def train(folder, checkpoint, **settings):
         ("GRPO", "zero3", "tied", 2, True),
         pytest.param("GRPO", "lora", "text", 1, True, marks=long),
         pytest.param("GRPO", "zero3+lora", "text", 1, False, marks=long),
+        pytest.param("GRPO", "fsdp2", "text", 2, True, marks=long),
         pytest.param("RLOO", "ddp", "moe", 2, False, marks=long),
     ],
 )
