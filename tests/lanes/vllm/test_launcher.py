@@ -1,6 +1,7 @@
 """`external_launcher`, under which each trainer rank holds one rank of an engine."""
 
 import os
+from pkgutil import resolve_name
 
 import pytest
 import torch.distributed as dist
@@ -8,8 +9,11 @@ from torch.distributed.fsdp import fully_shard
 
 import changeover
 from tests.lanes.vllm import models
+from tests.lanes.vllm.release import has
 from tests.support.ports import free_port
 from tests.support.processes import Side, fails, run
+
+OLD_RUNNER = "vllm.v1.worker.cpu_model_runner:CPUModelRunner"
 
 
 def launched(folder, rank, port, **options):
@@ -18,6 +22,8 @@ def launched(folder, rank, port, **options):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": dist.get_world_size(), "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
     options |= {"distributed_executor_backend": "external_launcher", "seed": 0}
+    if "enable_expert_parallel" in options and has(OLD_RUNNER):  # it may try them, and a CPU can't run them
+        resolve_name(OLD_RUNNER).warming_up_model = lambda self: None
     return engines.vllm.LLM(folder, use_tqdm_on_load=False, **engines.OPTIONS | options)
 
 
@@ -39,7 +45,7 @@ def test_hand_overs_match_an_engine_that_started_on_those_weights(checkpoint, si
         from tests.lanes.vllm import engines
 
         llm, seen = launched(folder, rank, port, **options), []
-        prompts = [] if "enable_expert_parallel" in options else models.PROMPTS  # a CPU can only load those
+        prompts = [] if "enable_expert_parallel" in options else models.PROMPTS
         fresh = engines.answers(llm, prompts), engines.probe(llm, "probe_digests")
         for version in (2, 1):
             model = fully_shard(models.model("moe", version))
