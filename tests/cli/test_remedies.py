@@ -51,7 +51,7 @@ def raising(message):
 )
 def test_verl(update, ending):
     with pytest.raises((MismatchError, TimedOutError)) as caught:
-        worker.update(SimpleNamespace(_changeover=SimpleNamespace(update=update)), "colocated")
+        worker.update(SimpleNamespace(_changeover=SimpleNamespace(update=update)), "colocated", 1)
     assert str(caught.value).endswith(ending)
 
 

@@ -14,9 +14,9 @@ import changeover
 from changeover.memory import cuda
 
 CALLS = """
-import os
+import mmap, os
 import torch
-from changeover.memory import cuda, gpu_chunk, virtual
+from changeover.memory import cuda, pinned, virtual
 
 torch.cuda.init, torch.cuda.device_count = lambda: None, lambda: 1
 gpu = torch.device("cuda", 3)
@@ -27,16 +27,16 @@ print("id", cuda.allocation_id(1000))
 cuda.close_handle(gpu, 4096), cuda.in_use(), cuda.memory(gpu), cuda.allocation_at(4096)
 cuda.free(gpu, cuda.allocate(gpu, 512)), cuda.pin(gpu, 4096, 512), cuda.unpin(gpu, 4096)
 fence = cuda.Fence(gpu)
-fence.record(all_streams=True), fence.record_on(gpu_chunk._copy_stream(gpu))
+fence.record(all_streams=True), fence.record_on(cuda.copy_stream(gpu))
 assert fence.passed()
 
 address, handle = virtual.reserve(512), virtual.create(gpu, 512)
 virtual.map_at(gpu, address, 512, handle, writable=False)
 virtual.release(virtual.handle_from(virtual.export(handle)))
-virtual.map_at(gpu, address, 512, virtual.create(gpu, 1024, on_host=True))
-virtual.open_to_host(gpu, address, 512), virtual.unmap(address, 512), virtual.unreserve(address, 512)
-cuda.call("cuMemcpyAsync", int(cuda.call("cuMemHostAlloc", 512, 0)), 4096, 512, gpu_chunk._copy_stream(gpu))
-gpu_chunk._unpin(os.getpid(), gpu, 4096, 512, None)
+virtual.map_at(gpu, address, 512, handle)
+virtual.unmap(address, 512), virtual.unreserve(address, 512)
+cuda.call("cuMemcpyAsync", int(cuda.call("cuMemHostAlloc", 512, 0)), 4096, 512, cuda.copy_stream(gpu))
+pinned._unpin(os.getpid(), gpu, 4096, mmap.mmap(-1, 512))
 cuda.call("cuCtxSynchronize")
 """
 
@@ -64,8 +64,6 @@ def test_handles_and_structures_reach_the_driver(tmp_path):
     assert sorted(done.stdout.splitlines()) == [  # the numbers are those of cuda.h
         "access at=1:3 flags=1",
         "access at=1:3 flags=3",
-        "access at=3:1 flags=3",
-        "create 1024 type=1 handles=0 at=3:1 rdma=0",
         "create 512 type=1 handles=1 at=1:3 rdma=1",
         f"exported {handle}",
         "id 1007",

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from changeover.background import Background
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.messages import LinkConfig
 from changeover.engines.base.state import Guard
-from changeover.errors import ChangeoverError, TimedOutError, describe
+from changeover.errors import ChangeoverError, describe
+from changeover.sync.prefetcher import Prefetcher
 from changeover.sync.receiver import Receiver
 from changeover.sync.slots import Slot
 
@@ -17,31 +17,19 @@ class _Unwritten(Exception):
 
 class AtomicUpdates:
     def __init__(self, receiver: Receiver, adapter: EngineAdapter, guard: Guard, config: LinkConfig) -> None:
-        self._receiver, self._adapter, self._guard, self._config = receiver, adapter, guard, config
-        self._rank = receiver._atomic("prefetch")
-        self._rank.may_look = False
-        self._thread: Background[int] | None = None
+        self._adapter, self._guard, self._config = adapter, guard, config
+        self._prefetcher = Prefetcher(receiver, config.timeout)
+        self._rank = self._prefetcher.rank
 
     @property
     def untraced(self) -> bool:
         return self._rank.unlearned is not None
 
     def prefetch(self) -> None:
-        self.stop()
-        self._rank.landed = self._rank.unlearned = None
-        self._thread = Background(self._receiver.prefetch)
+        self._prefetcher.start()
 
     def stop(self) -> BaseException | None:
-        """End the thread, and return its failure."""
-        if (thread := self._thread) is None:
-            return None
-        self._receiver._waits.cancelled = True
-        if not thread.join(self._config.timeout):
-            raise TimedOutError(
-                f"Its last sync hasn't ended in {self._config.timeout:g} s. See the engine's log."
-            )
-        self._receiver._waits.cancelled, self._thread = False, None
-        return thread.exception()
+        return self._prefetcher.stop()
 
     def landed(self, version: int | None) -> None:
         if (error := self.stop()) is not None and not self.untraced:
@@ -68,8 +56,7 @@ class AtomicUpdates:
         self._switch(self._rank.landed)
 
     def check_rollback(self) -> Slot:
-        self.stop()
-        return self._receiver._before()
+        return self._prefetcher.before()
 
     def rollback(self, version: int | None) -> None:
         if version in (None, self._guard.version):
