@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from changeover.control.planning import _warn_of_gloo
 from changeover.layout.records import View
 from changeover.plan.bundles import bundle
 from changeover.plan.copies import Copy
@@ -72,6 +73,26 @@ def test_no_communicator_holds_a_gpu_twice(trainers, readers, shared):
 def test_a_colocated_job_crosses_between_trainer_ranks():
     feeds = feeds_of(placed(2, 4), placed(2, 4))
     assert all((feed.medium, feed.readers) == ("gpu", (feed.gateway,)) for feed in feeds)
+
+
+@pytest.mark.parametrize("scope", [Scope.HOST, Scope.GPU])
+def test_members_on_one_host_agree_on_nccls_memory(scope):
+    """Host 1 has trainer ranks on two GPUs and an engine on two more. Host 2 has only an engine."""
+    trainers = placed(2, 2)
+    readers = [Placement("h1", f"h1g{g}", scope, cumem=False) for g in (2, 3)] + placed(1, 2, 2, cumem=False)
+    feeds, everyone = feeds_of(trainers, readers), trainers + readers
+    members = {(everyone[node].host, everyone[node].cumem) for node in nccl_peers(feeds)}
+    assert members == {("h0", True), ("h1", True), ("h2", False)}
+    assert {feed.medium for feed in feeds if feed.readers[0] < 2} == {
+        "gpu" if scope == Scope.HOST else "host"
+    }
+
+
+def test_weights_that_would_reach_gpus_over_gloo_are_warned_of(caplog):
+    readers = dict(enumerate(placed(1, 2, 1)))
+    for trainers, warned in ((placed(1, 2), False), ([Placement("h0", None)] * 2, True)):
+        _warn_of_gloo(feeds_of(trainers, list(readers.values())), readers)
+        assert ("over gloo" in caplog.text) == warned
 
 
 def test_engine_ranks_on_their_own_gpus_receive_their_own_bytes():

@@ -287,3 +287,24 @@ def test_an_adapter_on_one_of_two_tied_tensors_needs_an_engine_that_keeps_them_a
             step(sender, receiver)
     assert engine.embed.weight.equal(model.embed.weight)
     assert engine.head.weight.equal(model.embed.weight + model.head.get_delta_weight("default"))
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_tied_weights_that_share_their_adapter_stay_tied(address, wait):
+    import transformers
+
+    def tied(seed):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+        return transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=40, tie_word_embeddings=True, **sizes)
+        )
+
+    config = LoraConfig(r=2, target_modules=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+    model, engine, tokens = get_peft_model(tied(1), config), tied(0), torch.arange(9)[None]
+    with Sender(model, address) as sender, Receiver(engine, address) as receiver:
+        for _ in range(2):
+            for parameter in model.parameters():
+                parameter.data.add_(torch.randn_like(parameter) * parameter.requires_grad / 4)
+            step(sender, receiver, wait=wait)
+            torch.testing.assert_close(engine(tokens).logits, model(tokens).logits)

@@ -25,6 +25,7 @@ An engine rank also has a data connection to each trainer rank that it reads, fo
 with Pull, and carries Sums at each step. A transport declares any further messages in its own file.
 """
 
+import os
 import zlib
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Union
@@ -181,6 +182,8 @@ class Contact(Record, frozen=True):
     ip: str = ""
     """Empty for the host in the address."""
     port: Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)] = 0
+    cumem: bool = msgspec.field(default_factory=lambda: os.environ.get("NCCL_CUMEM_ENABLE") != "0")
+    """As in `Placement`."""
 
 
 class Neighbour(Record, frozen=True):

@@ -22,6 +22,7 @@ from changeover.plan.feeds import Placement, Scope, needs_rails, owners
 from changeover.plan.manifest import Manifest, check_replicas
 from changeover.plan.scales import Exchange
 from changeover.plan.schedule import Timetable
+from changeover.plan.stream import Stream
 from changeover.progress import progress
 
 _log = logging.getLogger("changeover")
@@ -127,13 +128,19 @@ class Planning:
     def _schedule(self, shards: list[m.ShardMetadata], reads: Mapping[Peer, m.ReadPlan]) -> None:
         session, plan = self._session, self._plan
         present = {self._numbers[peer]: peer for peer in session.engines()}
-        trainers = [Placement(one.contact.host, one.neighbour.gpu) for one in shards]
+        trainers = [Placement(one.contact.host, one.neighbour.gpu, cumem=one.contact.cumem) for one in shards]
         readers = {
-            number: Placement(reads[peer].contact.host, reads[peer].gpu, self._scopes.get(peer, Scope.HOST))
+            number: Placement(
+                reads[peer].contact.host,
+                reads[peer].gpu,
+                self._scopes.get(peer, Scope.HOST),
+                reads[peer].contact.cumem,
+            )
             for number, peer in present.items()
         }
         rails = needs_rails(trainers, readers, {number: reads[peer].fed for number, peer in present.items()})
         demands = session.ask_trainers(m.Arrange(trainers, readers, rails), m.Demands)
+        _warn_of_gloo([stream for one in demands for stream in one.streams], readers)
         table = Timetable([one.streams for one in demands], [one.staging_bytes for one in shards])
         if table.incoming:
             plan.gateways = {present[node - len(shards)] for node in table.incoming if node >= len(shards)}
@@ -173,3 +180,15 @@ class Planning:
             answers = session.ask_all(keys, m.Keys) + list(session.hear_engines(m.Keys).values())
             news = {key: value for answer in answers for key, value in answer.keys.items()}
             keys = m.Keys(news, all(answer.joined for answer in answers))
+
+
+def _warn_of_gloo(streams: list[Stream], readers: Mapping[int, Placement]) -> None:
+    slow = (s for s in streams if s.fed and s.medium == "host" and any(readers[n].gpu for n in s.readers))
+    if nbytes := sum(stream.nbytes for stream in slow):
+        _log.warning(
+            "%.2f GB of each sync will reach GPUs over gloo, which is far slower than NCCL. The usual cause "
+            "is a "
+            "trainer whose parameters are offloaded to the host; load them before the sync. Others are ranks "
+            "that share a GPU, and processes on one host that differ in NCCL_CUMEM_ENABLE.",
+            nbytes / 1e9,
+        )

@@ -72,11 +72,14 @@ class Adapters:
             entries = [self._entries[id(held), key] for term in terms for held, key in (term.a, term.b)]
             along = dict.fromkeys(one for entry in entries for one in _sharded_along(entry))
             alike[self._device(by_name[name]), *along].append(name)
+        placed: dict[object, Delta] = {}  # tied weights that share their adapters stay tied
         for (device, *dimensions), names in alike.items():
             factors = self.factors[device]
             start = factors.length
             for name in names:
-                self._deltas[name] = self._place(by_name[name], adapted[name], device)
+                if (tie := (by_name[name].local, *map(self._identity, adapted[name]))) not in placed:
+                    placed[tie] = self._place(by_name[name], adapted[name], device)
+                self._deltas[name] = placed[tie]
             factors.exchanges += [(start, factors.length, mesh, dim) for mesh, dim in dimensions]
 
     def layout(self, learn: Callable[[Inventory], Layout]) -> Layout:
@@ -102,6 +105,16 @@ class Adapters:
             self._with_delta(p, adapted[p.view.buffer]) if p.view.buffer < 0 else p for p in layout.pieces
         ]
         return Layout(layout.tensors, pieces)
+
+    def _identity(self, term: Term) -> object:
+        """Equal for terms that are the same product of the same memory, whichever factor is called A."""
+        a, b = (self._entries[id(held), key] for held, key in (term.a, term.b))
+        if any(len(one.shape) != 2 or one.local.size != one.shape for one in (a, b)):
+            return a.name, b.name
+        views = a.local.view, b.local.view
+        flipped = views[0].buffer, views[0].offset, views[0].strides[::-1], a.shape[::-1]
+        factors = flipped, (views[1].buffer, views[1].offset, views[1].strides, b.shape)
+        return factors[:: 1 if term.transposed else -1], term.scale
 
     def _device(self, entry: Entry) -> torch.device:
         return self._inventory.buffers[entry.local.view.buffer].device

@@ -34,6 +34,9 @@ class Placement(Record, frozen=True):
     gpu: str | None
     """The one from which it could use NCCL."""
     scope: Scope = Scope.HOST
+    cumem: bool = True
+    """Whether NCCL may use virtual memory there. Members on one host must agree, and engines often turn it
+    off."""
 
 
 class Feed(NamedTuple):
@@ -56,11 +59,16 @@ class Cluster:
         # Trainer ranks come first: where one shares a GPU with a reader, it receives for that reader.
         nodes = list(self._nodes)
         self.owners = {gpu: nodes[n] for gpu, n in owners([one.gpu for one in self._nodes.values()]).items()}
+        first: dict[str, int] = {}
+        for gpu, node in sorted(self.owners.items(), key=lambda item: item[1]):
+            own = self._nodes[node]
+            if own.cumem != self._nodes[other := first.setdefault(own.host, node)].cumem:
+                self.owners[gpu] = other  # which receives for it, where it can
         self._trainers_on: dict[str, list[int]] = defaultdict(list)
         self._owners_on: dict[str, list[int]] = defaultdict(list)
         for rank, one in enumerate(trainers):
             self._trainers_on[one.host].append(rank)
-        for node in sorted(self.owners.values()):
+        for node in sorted(set(self.owners.values())):
             self._owners_on[self._nodes[node].host].append(node)
 
     def feeds(
@@ -99,8 +107,13 @@ class Cluster:
         node = self._ranks + lane.reader
         host, alone = self._nodes[node].host, scope == Scope.PROCESS
         owner = self.owners.get(lane.target_device, lane.rank)
-        usable = owner == node or (owner != lane.rank and not alone and self._nodes[owner].host == host)
-        if usable and self.owners.get(lane.source_device) == lane.rank:
+        maps = scope == Scope.HOST or (not alone and self._nodes[owner].gpu == lane.target_device)
+        usable = owner == node or (owner != lane.rank and maps and self._nodes[owner].host == host)
+        own = (
+            self.owners.get(lane.source_device) == lane.rank
+            and self._nodes[lane.rank].gpu == lane.source_device
+        )
+        if usable and own:
             return owner, "gpu"
         # A trainer rank outlives any replica, so the group needn't change when one fails.
         neighbours = [] if alone else [rank for rank in self._trainers_on[host] if rank != lane.rank]

@@ -27,10 +27,7 @@ _SPARE_DESCRIPTORS = 32
 _GREETING, _NEVER_SENT, _FIRST_TAG = 0, 1, 2
 # Torch's watchdog would end this process when a peer dies. With these it starts none, and we watch instead.
 _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-_NCCL_ADVICE = (
-    "; the trainer and the engines need one release of NCCL, and on any host that they share, one value of "
-    "NCCL_CUMEM_ENABLE, which SGLang and verl set to 0 for engines; NCCL_DEBUG=WARN says more"
-)
+_NCCL_ADVICE = "; the trainer and the engines need one release of NCCL; NCCL_DEBUG=WARN says more"
 _environment_lock = threading.Lock()
 Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 
