@@ -1,6 +1,6 @@
-"""Hand-overs on a GPU, with SGLang's compiled kernels, its CUDA graphs and its own memory saver.
+"""Hand-overs and rollbacks on a GPU, with SGLang's compiled kernels, CUDA graphs and memory saver.
 
-All servers start at once, and then keep still.
+The hand-overs' servers all start at once, and then keep still.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ import torch
 from packaging.version import Version
 
 import changeover
+from tests.lanes.rollbacks import check_rollbacks
 from tests.lanes.sglang.engines import PROMPTS, RELEASE, Server, outputs, request, saved
 from tests.lanes.sweep.driver import Case
 from tests.lanes.sweep.fp8 import BlockFP8
@@ -79,3 +80,11 @@ def test_sleep_frees_the_cache(servers):
         pass
     resident = {phase.name: phase.resident_bytes for phase in report.phases}
     assert resident["wait"] - resident["sleep"] >= cache
+
+
+def test_rollback_is_exact_under_cuda_graphs(tmp_path):
+    """The model has FP8 experts, and both FP8 and bf16 linear layers."""
+    case = CASES["fp8"]
+    with Server(saved(case.model(0), tmp_path), **COMMON | case.options) as server:
+        for atomic in (True, "host"):
+            check_rollbacks(server.url, case.model, lambda: outputs(server), atomic, COMMON["device"])

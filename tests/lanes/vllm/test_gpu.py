@@ -1,11 +1,12 @@
-"""Hand-overs on a GPU, with vLLM's compiled kernels, CUDA graphs and sleep allocator, and no stand-ins.
+"""Hand-overs and rollbacks on a GPU, with vLLM's kernels, CUDA graphs and sleep allocator, and no stand-ins.
 
 Run it where vLLM and changeover are installed, without environment.sh:
 
     python -m pytest -s tests/lanes/vllm/test_gpu.py
 
-All nine servers start at once and take about 2 GiB of the card each. Their logs are in pytest's temporary
-folder. With CHANGEOVER_DRY_RUN=1, in the CPU lane's environment, the same steps run on the lane's stand-ins.
+The hand-overs' nine servers start at once and take about 2 GiB of the card each. Their logs are in
+pytest's temporary folder. With CHANGEOVER_DRY_RUN=1, in the CPU lane's environment, the same steps run on the
+lane's stand-ins.
 """
 
 import json
@@ -14,13 +15,14 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import httpx
 import pytest
 import torch
 
 import changeover
+from tests.lanes.rollbacks import check_rollbacks
 from tests.lanes.sweep.driver import Case
 from tests.lanes.sweep.fp8 import BlockFP8
 from tests.lanes.vllm.completions import answer_in, is_up, request, until
@@ -106,7 +108,8 @@ class Server:
 @pytest.fixture(scope="module")
 def servers(request, tmp_path_factory):
     """For each selected model, the server to sync as 0, and those that started on versions 1 and 2."""
-    chosen = [item.callspec.params["kind"] for item in request.session.items if item.module is request.module]
+    users = [one for one in request.session.items if one.module is request.module]
+    chosen = [one.callspec.params["kind"] for one in users if "servers" in one.fixturenames]
     root, started = tmp_path_factory.mktemp("vllm"), {kind: {} for kind in chosen}
     with ExitStack() as stack:
         for kind in chosen:
@@ -154,4 +157,19 @@ def hand_over(case, servers):
             assert server.ask(PROMPTS[0]).is_server_error
     assert seen == [fresh[version] for version in VERSIONS]
     assert report.fallback == 0 and not report.planned
+    assert DRY or "Graph capturing finished" in server.log.read_text()
+
+
+def test_rollback_is_exact_under_cuda_graphs(tmp_path):
+    """The model has FP8 experts, and both FP8 and bf16 linear layers."""
+    case, folder = MODELS["fp8"], tmp_path / "model"
+    case.model(0).save_pretrained(folder)
+    text_processor("text").save_pretrained(folder)
+    with closing(Server(folder, tmp_path / "server.log")) as server:
+        try:
+            for atomic in (True, "host"):
+                check_rollbacks(server.url, case.model, server.answers, atomic, "cpu" if DRY else "cuda")
+        except BaseException:
+            print(*server.log.read_text().splitlines()[-60:], sep="\n")
+            raise
     assert DRY or "Graph capturing finished" in server.log.read_text()
