@@ -195,5 +195,5 @@ def test_a_failed_sync_leaves_separate_replicas_unpaused():
 
     fleet = Mock(colocated=False, on_workers=on_workers, servers=lambda: [(0, "url", 0)], hosts=lambda: ["a"])
     with pytest.raises(RuntimeError, match="the sync failed"):
-        driver.Manager(fleet, Mock(), True, {}).update_weights(3)
+        driver.Manager(fleet, Mock(options=Mock(atomic=False)), True, {}).update_weights(3)
     assert [name for name, *_ in fleet.method_calls] == ["pause", "resume"]
