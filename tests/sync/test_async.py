@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from changeover import Receiver, Sender, VerificationError
+from changeover.control.frames import FrameSocket
 from changeover.sync.destination import Destination
 from changeover.transports.send_executor import SendExecutor
 from tests.support.formats import FP8, quantise
@@ -250,6 +251,27 @@ def test_a_module_that_changes_while_a_version_waits_still_gets_it(address):
         with fails("needs other weights"):
             receiver.apply()
         assert not module.b.any() and step(sender, receiver)[1].version == 3
+
+
+@pytest.mark.parametrize("place", [-1, 2], ids=["version", "length"])
+def test_a_bit_that_flips_in_the_commit_gives_no_wrong_version(address, monkeypatch, place):
+    weights, module, write = checkpoint(SPEC, 1), Tensors(checkpoint(SPEC, 0)), FrameSocket.write
+
+    def damage(sock, data, *rest):
+        if b"\xa6Commit" in data:
+            data = bytearray(data)
+            data[place] ^= 4
+        write(sock, bytes(data), *rest)
+
+    with Sender(weights, address, timeout=5) as sender, Receiver(module, address, atomic=True) as receiver:
+        with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
+            patch.setattr(FrameSocket, "write", damage)
+            pending = sender.send(1, wait=False)
+            with fails("damaged on the way"):
+                pool.submit(receiver.receive).result(20)
+            assert pending.exception(20) and (receiver.version, receiver.broken) == (None, False)
+        assert step(sender, receiver, version=1)[1].version == 1
+    assert_same(module, weights)
 
 
 def test_only_an_atomic_receiver_has_a_spare(address):

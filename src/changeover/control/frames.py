@@ -1,4 +1,7 @@
-"""Frames and file descriptors over a socket that never blocks. A frame is a length, a number and a body."""
+"""Frames and file descriptors over a socket that never blocks.
+
+A frame is a length, a number, a check and a body.
+"""
 
 import array
 import contextlib
@@ -6,6 +9,7 @@ import errno
 import os
 import socket
 import struct
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,7 +17,7 @@ from changeover.control.handshake import Handshake, Refusal
 
 MAX_FRAME_BYTES = 1 << 30
 DIED = "has died or dropped its connection"
-_HEADER = struct.Struct("<IQ")
+_HEADER = struct.Struct("<III")
 _FDS_PER_CALL = 200
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * _FDS_PER_CALL)
 _CLOEXEC, _TRUNCATED, _QUIET = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC), int(socket.MSG_NOSIGNAL)
@@ -21,14 +25,24 @@ _READ_BYTES = 1 << 16
 
 
 def frame(number: int, body: bytes) -> bytes:
-    return _HEADER.pack(len(body), number) + body
+    return _HEADER.pack(len(body), number, _length_check(len(body)) | _check(number, body) << 8) + body
+
+
+def _length_check(length: int) -> int:
+    """A check of its own, since a length that has grown would have us wait for a body that never ends."""
+    return (length ^ length >> 8 ^ length >> 16 ^ length >> 24) & 0xFF
+
+
+def _check(number: int, body: bytes) -> int:
+    """The weights have checksums, but nothing else would notice a changed version or offset."""
+    return zlib.crc32(body, number) >> 8
 
 
 def frames_in(data: bytes) -> Iterator[tuple[int, bytes]]:
     """Of whole frames that follow each other."""
     end = 0
     while end < len(data):
-        length, number = _HEADER.unpack_from(data, end)
+        length, number, _ = _HEADER.unpack_from(data, end)
         end += _HEADER.size + length
         yield number, data[end - length : end]
 
@@ -154,16 +168,28 @@ class FrameSocket:
                 self._handshake = None
             self.flush()
 
+    def _give_up(self) -> None:
+        """The other end learns of it at once, and needn't wait for an answer until its timeout."""
+        self.ended = "sent something that was damaged on the way, or is no changeover message"
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
     def _parse(self) -> None:
         self._shake()
         while len(self._received) >= _HEADER.size and self._handshake is None and not self.ended:
-            length, number = _HEADER.unpack_from(self._received)
+            # Earlier releases leave the check at 0, and their greeting must get its answer.
+            length, number, check = _HEADER.unpack_from(self._received)
             end = _HEADER.size + length
             if length > self.limit:
                 self.ended = f"announced a message of {length} bytes, which is over the limit"
+            elif check and check & 0xFF != _length_check(length):
+                self._give_up()
             elif len(self._received) < end:
                 return
             else:
                 body = bytes(self._received[_HEADER.size : end])
                 del self._received[:end]
-                self.on_frame(number, body)
+                if check and check >> 8 != _check(number, body):
+                    self._give_up()
+                else:
+                    self.on_frame(number, body)
