@@ -253,6 +253,16 @@ def test_a_module_that_changes_while_a_version_waits_still_gets_it(address):
         assert not module.b.any() and step(sender, receiver)[1].version == 3
 
 
+def test_a_second_trainer_may_leave_out_what_is_frozen(address):
+    module, expected = Tensors(checkpoint(SPEC, 0)), checkpoint(SPEC, 0)
+    with Receiver(module, address, atomic=True, frozen="b") as receiver:
+        for version, names in enumerate(["abc", "ac", "ac", "abc"], 1):
+            weights = {name: checkpoint(SPEC, version)[name] for name in names}
+            with Sender(weights, address) as sender:
+                step(sender, receiver, version=version)
+            assert_same(module, expected := expected | weights)
+
+
 @pytest.mark.parametrize("place", [-1, 2], ids=["version", "length"])
 def test_a_bit_that_flips_in_the_commit_gives_no_wrong_version(address, monkeypatch, place):
     weights, module, write = checkpoint(SPEC, 1), Tensors(checkpoint(SPEC, 0)), FrameSocket.write

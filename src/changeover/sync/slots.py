@@ -53,8 +53,10 @@ class Slots:
         return self.spare.addresses
 
     def follow(self, destination: Destination) -> bool:
-        """With each new recipe. False if that needs anything that the slots lack."""
+        """With each new recipe. False if that needs other pieces than the slots have."""
         places = {(p.tensor, p.box, p.view.dtype): p for p in self._all(self)}
+        if places.keys() - {(p.tensor, p.box, p.view.dtype) for p in self._all(destination)}:
+            return False
         copies: dict[torch.device, list[Copy]] = defaultdict(list)
         for piece in self._all(destination):
             device, own = (
