@@ -253,6 +253,17 @@ def test_a_module_that_changes_while_a_version_waits_still_gets_it(address):
         assert not module.b.any() and step(sender, receiver)[1].version == 3
 
 
+def test_a_version_still_waits_after_a_prefetch_for_which_nothing_came(address):
+    weights, module = checkpoint(SPEC, 1), Tensors(checkpoint(SPEC, 0))
+    with Sender(weights, address) as sender, Receiver(module, address, atomic=True) as receiver:
+        fetched(sender, receiver)
+        receiver._waits.timeout = 0.1
+        with fails("didn't call send()"):
+            receiver.prefetch()
+        assert receiver.apply().version == 1
+    assert_same(module, weights)
+
+
 def test_a_second_trainer_may_leave_out_what_is_frozen(address):
     module, expected = Tensors(checkpoint(SPEC, 0)), checkpoint(SPEC, 0)
     with Receiver(module, address, atomic=True, frozen="b") as receiver:

@@ -115,6 +115,7 @@ class Receiver(Endpoint):
                     self._apply(rank)
                 except BaseException as error:
                     rank.broken |= not self._alone  # its other ranks have moved on
+                    rank.landed = None
                     self._participant.tell(Failed(fault_of(error, self._waits.name)))
                     raise
             self._version = version
@@ -158,7 +159,7 @@ class Receiver(Endpoint):
     def _follow(self, *, in_step: bool) -> int:
         """`in_step`: the replica's other ranks write as soon as they hear the commit."""
         rank = self._rank
-        rank.planned, self._fetched = False, None
+        rank.planned = False
         try:
             commit = self._participant.follow(Ready(broken=rank.broken), self._answer, Commit)
         except BaseException:
