@@ -63,15 +63,27 @@ class Pending:
         self.awaited, self._future = False, Background(work)
         return self._future
 
-    def settle(self) -> None:
-        """Wait for it, and raise its failure if nobody has looked. Its own waits all have deadlines."""
+    def settle(self, everywhere: Callable[[Callable[[], None]], object] = lambda step: step()) -> None:
+        """Wait for it, and raise its failure if nobody has looked. Its own waits all have deadlines.
+
+        After a failure, `everywhere` runs the step that may raise it, and can raise it on other ranks too.
+        """
         if (future := self._future) is not None:
             self.awaited = True
             future.join(None)
             self._future = None
-            if not future.seen and (error := future.exception()) is not None:
-                error.add_note("That was the earlier call with wait=False. This call has sent nothing.")
-                raise error
+            seen, error = future.seen, future.exception()
+
+            def tell() -> None:
+                if error is not None and not seen:
+                    raise error
+
+            try:
+                if error is not None:
+                    everywhere(tell)
+            except BaseException as raised:
+                raised.add_note("That was the earlier call with wait=False. This call has sent nothing.")
+                raise
 
 
 @contextmanager

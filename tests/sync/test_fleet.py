@@ -1,6 +1,7 @@
 """Links to several engines: subsets of them, syncs in the background, and atomic updates."""
 
 import copy
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import changeover
 from changeover.engines.base.admission import Scheduler
 from changeover.engines.base.gate import Gate
 from changeover.engines.base.messages import decode_answers, decode_command, encode
+from changeover.sync.snapshot import Snapshot
 from tests.engines.tiny_checkpoints import PROMPTS, logprobs_of, random_model, save_checkpoint, serves
 from tests.support.processes import Side, fails, run
 from tests.support.toy import Toy
@@ -161,6 +163,59 @@ def test_refused_weights_never_reach_the_engine():
             link.sync()
         assert engine.serving() == 1 and caught.value.engine_serves
         assert link.sync(at(model, 2)).version == 2
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_weights_that_were_captured_and_never_sent_do_not_pass_for_the_last_version(wait, monkeypatch):
+    model, first, late, capture = Toy().module, Engine("first"), Engine("late"), Snapshot.capture
+
+    def interrupted(snapshot):
+        capture(snapshot)
+        signal.raise_signal(signal.SIGINT)
+
+    with changeover.connect(model, first, atomic=True) as link:
+        link.sync(at(model, 1), wait=False).result(30)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Snapshot, "capture", interrupted)
+            link.sync(at(model, 2), wait=wait)
+        link.use([first, late])
+        assert late.serving() in (None, first.serving())
+
+
+def test_a_version_whose_answer_was_lost_is_not_counted_twice():
+    model, engine = Toy().module, Engine()
+    call = engine.call
+
+    def lose_the_answer(command, seconds):
+        answers = call(command, seconds)
+        if command.verb == "apply":
+            raise changeover.TimedOutError("toy didn't answer")
+        return answers
+
+    with changeover.connect(model, engine, atomic=True) as link:
+        link.sync(at(model, 1))
+        engine.call = lose_the_answer
+        with fails("didn't answer"):
+            at(model, 2), link.sync()
+        assert engine.serving() == 2
+        engine.call = call
+        assert at(model, 3) == link.sync().version == engine.serving()
+
+
+def test_ranks_stay_in_step_if_only_one_has_looked_at_a_failure():
+    def train(rank):
+        model, engine = Toy().module, None if rank else Engine()
+        for atomic in (False, True):
+            with changeover.connect(model, engine, atomic=atomic, nonfinite="refuse", timeout=5) as link:
+                at(model, torch.nan)
+                pending = link.sync(wait=False)
+                assert rank or "NaN" in str(pending.exception(60))
+                with fails("NaN"):
+                    at(model, -1), link.sync(wait=False)
+                assert at(model, 1) == link.sync().version
+                assert rank or engine.serving() == 1
+
+    run(Side(train, 2))
 
 
 def test_what_cannot_go_with_a_hand_over():

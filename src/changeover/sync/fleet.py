@@ -34,7 +34,7 @@ class Fleet:
         """The calls that engines still owe from earlier steps."""
         self._errors: list[BaseException] = []
         self.last: int | None = None
-        """The version that was last applied anywhere."""
+        """The last version that any engine has applied, or may have."""
         self.current: int | None = None
         """The same, while that is what the Sender's snapshot holds."""
 
@@ -67,7 +67,8 @@ class Fleet:
             done, found = self._each(list(ready), lambda e: e.apply(version), hurried or (lambda: False))
             behind, due = behind + _owing(found), [engine for engine, whole in done.items() if not whole]
             applied += [engine.name for engine, whole in done.items() if whole]
-            own = RankStatus(again=bool(due), version=version if applied or _owing(found) else None)
+            in_doubt = _owing(found) or any(engine.serves is None for engine in ready)
+            own = RankStatus(again=bool(due), version=version if applied or in_doubt else None)
             found = self._trainers.together(lambda: own, self._trainers.step_seconds)  # noqa: B023
             if any(one.version is not None for one in found):
                 self.last = self.current = version
@@ -137,14 +138,17 @@ class Fleet:
                 error = merged(self._errors)
                 raise error.saying(f"{error}{outcome}") from self._errors[0]
 
+        def senders() -> None:
+            if failure is not None:
+                raise failure
+
         try:
             self._trainers.together(own, self._trainers.step_seconds)
         except ChangeoverError as error:
             if failure is None or str(failure) in str(error):
                 raise
             raise merged([failure, error]) from failure
-        if failure is not None:
-            raise failure
+        self._trainers.together(senders, self._trainers.step_seconds)
 
     def _begin(self, phase: str, timeline: Timeline | None) -> None:
         self._monitor.begin(phase)

@@ -124,7 +124,7 @@ class Link:
         Versions go on counting. If an engine is refused, the link keeps those that it had. On an atomic link,
         the engines that stay aren't disturbed, and a new one serves nothing until it has the link's weights.
         """
-        self._pending.settle()
+        self._settle()
         with self._turn("connect") as steps:
             if steps.timeline is not None and self._hands_over:
                 raise ChangeoverError("The link is in a rollout. Leave that block before changing engines.")
@@ -160,12 +160,12 @@ class Link:
         rank that holds none of them gives an empty list.
         """
         version = checked_version(version)
-        self._pending.settle()
+        self._settle()
         chosen = self._chosen(engines)
         if self._hands_over and not wait:
             raise ChangeoverError(f"{_ASLEEP} to serve meanwhile. Leave out wait=False.")
         with held(), self._turn() as steps:
-            steps.sender._capture(always=not wait)
+            self._capture(steps, always=not wait)
             if wait:
                 return self._sync(steps, version, chosen, None)
 
@@ -187,7 +187,7 @@ class Link:
 
     def rollback(self, *, engines: Any = None) -> int:
         """Have each engine of an atomic link go back to the version before its last, and return that."""
-        self._pending.settle()
+        self._settle()
         chosen = self._chosen(engines)
         with held(), self._turn():
             if self._fleet is None:
@@ -337,6 +337,20 @@ class Link:
             )
         return list(dict.fromkeys(filter(None, found)))
 
+    def _settle(self) -> None:
+        """If one rank went on while another raised, a later sync would join weights of different steps."""
+
+        def everywhere(step: Callable[[], None]) -> None:
+            with self._turn():
+                self._trainers.together(step, self._trainers.step_seconds)
+
+        self._pending.settle(everywhere) if self._trainers.size > 1 else self._pending.settle()
+
+    def _capture(self, steps: HandOver, *, always: bool) -> None:
+        if self._fleet is not None:
+            self._fleet.current = None
+        steps.sender._capture(always=always)
+
     def _sync(
         self,
         steps: HandOver,
@@ -370,9 +384,9 @@ class Link:
             trainers.engine = everyone
 
     def _enter(self, version: int | None) -> Report:
-        self._pending.settle()
+        self._settle()
         with self._turn() as steps:
-            steps.sender._capture(always=False)
+            self._capture(steps, always=False)
             return steps.enter(partial(self._sync, steps, version, None))
 
     def _leave(self, timeout: float, error: BaseException | None) -> None:
