@@ -10,6 +10,7 @@ import os
 import statistics
 import tempfile
 import time
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -113,16 +114,21 @@ def measure(job, folder, hosts, trainer_hosts):
             steps[name] = changeover.Receiver(engine, address % port, replica=number // TP, **options).receive
         timed(everyone, steps, lambda *_: engine.poison(), check)
 
-    (found, *_), _ = run(
+    return on_hosts(train, serve, hosts, trainer_hosts)[0][0], READERS * kept
+
+
+def on_hosts(train, serve, hosts, trainer_hosts):
+    return run(
         Side(train, TRAINERS, hosts=[hosts[rank * trainer_hosts // TRAINERS] for rank in range(TRAINERS)]),
         Side(serve, READERS, False, hosts=[hosts[trainer_hosts + n // TP] for n in range(READERS)]),
         timeout=1800,
     )
-    return found, READERS * kept
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+@contextmanager
+def prepared(description):
+    """The job and the hosts that the command line asks for."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rate", default="2gbit", help="of each host's link, as tc takes it; or none")
     parser.add_argument("--trainer-hosts", type=int, choices=[1, 2, 4], default=2)
     parser.add_argument("--layers", type=int, default=8)
@@ -132,9 +138,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Cluster(args.trainer_hosts + 2, rate) as cluster:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": args.layers}))
         job = Job(folder, None, False, True, TRAINERS, READERS, args.repeats)
-        found, planned = measure(job, folder, cluster.hosts, args.trainer_hosts)
+        yield job, folder, cluster.hosts, args.trainer_hosts, rate
+
+
+def main():
+    with prepared(__doc__) as (job, folder, hosts, trainer_hosts, rate):
+        found, planned = measure(job, folder, hosts, trainer_hosts)
     seconds = {name: statistics.median(s for s, _ in runs[1:]) for name, runs in found.items()}
-    print(f"{planned / 1e6:.0f} MB into the engines, exactly; {len(cluster.hosts)} hosts; links: {rate}")
+    print(f"{planned / 1e6:.0f} MB into the engines, exactly; {len(hosts)} hosts; links: {rate}")
     print(f"{'':30}{'ms':>8}{'of the floor':>14}{'to the peer':>13}{'bytes counted':>15}")
     for name, runs in found.items():
         speed, lead, counted = (
