@@ -2,6 +2,9 @@
 
 Two trainer ranks update two TP2 replicas over TCP on loopback. After each fault, every engine rank must hold
 exactly the version that it claims, or say that it is broken. Then a sync must succeed, and be exact.
+
+With --atomic, the trainer's ranks are killed and stopped, links are cut and bits are flipped, under an atomic
+link. No engine may ever be broken: each must serve a whole version all the time.
 """
 
 import argparse
@@ -17,49 +20,31 @@ import torch
 import torch.distributed as dist
 
 import changeover
+from benchmarks import atomic_faults
 from benchmarks.endurance import holdings
-from changeover.control.event_loop import EventLoop
-from changeover.control.waits import Waits
+from benchmarks.tripwire import Tripwire
 from tests.lanes.cluster.jobs import Replica, Trainer
 from tests.support.ports import free_port
 from tests.support.processes import context
 
 TIMEOUT, PATIENCE = 1.5, 60
 FAULTS = ("raise", "interrupt", "kill", "stop")
+SHARES = {"network": 2, "staged": 4, "direct": 4}
 SEATS = [("trainer", 0), ("trainer", 1), ("a", 0), ("a", 1), ("b", 0), ("b", 1)]
 SURVIVOR = ("b", 1)
 """It is never killed, so that a leak would show."""
 
 
-class Tripwire:
-    """A point is a message that this process sends, or a sign of progress that it gives."""
-
-    def __init__(self):
-        self.passed, self.armed = 0, None
-        for owner, name in ((EventLoop, "broadcast"), (Waits, "progress")):
-            setattr(owner, name, self._before(getattr(owner, name)))
-
-    def _before(self, method):
-        def counted(owner, *arguments):
-            if not arguments or type(arguments[1]).__name__ not in ("Heartbeat", "Failed"):
-                self.passed += 1
-                if self.armed and self.armed[0] == self.passed:
-                    self._trip(self.armed[1])
-            return method(owner, *arguments)
-
-        return counted
-
-    def _trip(self, fault):
-        self.armed = None
-        if fault in ("kill", "stop"):
-            os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-        raise OSError("injected") if fault == "raise" else KeyboardInterrupt
+def trip(fault):
+    if fault in ("kill", "stop"):
+        os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+    raise OSError("injected") if fault == "raise" else KeyboardInterrupt
 
 
 def work(pipe, seat, address, route, rendezvous):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    (name, rank), wire = seat, Tripwire()
+    (name, rank), wire = seat, Tripwire(trip)
     if name == "trainer":
         store = dist.FileStore(rendezvous, 2)
         dist.init_process_group(
@@ -180,11 +165,17 @@ def main():
         "--rounds", type=int, default=200, help="half on the network route, and the rest shared"
     )
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--atomic", action="store_true")
+    parser.add_argument("--route", choices=SHARES, help="run only this route's share of the rounds")
     args = parser.parse_args()
-    for route, share in (("network", 2), ("staged", 4), ("direct", 4)):
-        counts, samples = endure(args.rounds // share, route, args.seed)
-        print(f"{route}: " + ", ".join(f"{what} {count}" for what, count in sorted(counts.items())))
-        for name in samples[0]:
+    for route in [args.route] if args.route else SHARES:
+        rounds, samples = args.rounds // SHARES[route], []
+        if args.atomic:
+            counts = atomic_faults.endure(atomic_faults.draw(rounds, route, args.seed), route, args.seed)
+        else:
+            counts, samples = endure(rounds, route, args.seed)
+        print(f"{route}: " + ", ".join(f"{what}: {n}" for what, n in sorted(counts.items())), flush=True)
+        for name in samples[0] if samples else ():
             values = [sample[name] for sample in samples]
             print(f"  {name} {values[0]} to {values[-1]}, at most {max(values)}", flush=True)
 

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 
+from benchmarks import atomic_faults
 from changeover.sync.engine_rank import EngineRank
 from changeover.sync.trainer_rank import TrainerRank
 from changeover.transports.communicator import Communicator
@@ -268,3 +269,10 @@ def test_replicas_join_leave_and_restart_between_steps(cluster):
                 replica.takes(version)
 
     run(Side(train, 2, hosts=2 * cluster.hosts[:1]), Side(serve, 2, False, hosts=cluster.hosts[1:]))
+
+
+def test_no_fault_of_the_trainer_or_the_network_breaks_an_atomic_engine():
+    """The engines themselves check every byte that they would serve, and end the run if one is wrong."""
+    faults = ["kill", "stop", "cut", "flip on the wire", "flip in a message"]
+    counts = atomic_faults.endure(faults, "network", seed=0)
+    assert [counts[fault] for fault in faults] == [1] * len(faults)
