@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import changeover
+from changeover.control.participant import Participant
 from changeover.engines.base.admission import Scheduler
 from changeover.engines.base.gate import Gate
 from changeover.engines.base.messages import decode_answers, decode_command, encode
@@ -118,6 +119,33 @@ def test_a_slow_engine_holds_up_nobody_and_comes_back(verb, caplog):
         while not all(call.done() for call in link._fleet._busy.values()):
             time.sleep(0.01)
         assert link.sync(at(model, 6)).behind == () and quick.serving() == slow.serving() == 6
+
+
+def test_an_engine_that_has_lost_its_connection_is_waited_for(monkeypatch):
+    model, near, far, connect = Toy().module, Engine("near"), Engine("far", 2), Participant._connect
+    with changeover.connect(model, [near, far], atomic=True) as link:
+        link.sync(at(model, 1))
+        for toy in far.ranks:
+            toy.own._receiver._participant._coordinator.hang_up()
+        monkeypatch.setattr(Participant, "_connect", lambda *given: time.sleep(0.2) or connect(*given))
+        assert link.sync(at(model, 2)).version == near.serving() == far.serving() == 2
+
+
+def test_an_engine_that_failed_while_it_was_behind_does_not_fail_the_sync_that_mends_it():
+    model, quick, slow, go = Toy().module, Engine("quick"), Engine("slow"), threading.Event()
+
+    def give_up(verb):
+        go.wait(60)
+        raise changeover.TimedOutError("slow didn't answer")
+
+    with changeover.connect(model, [quick, slow], atomic=True, timeout=10) as link:
+        link.sync(at(model, 1))
+        slow.before = give_up
+        assert link.sync(at(model, 2), wait=False).result(60).behind == ("slow",)
+        slow.before = lambda verb: None
+        go.set()
+        assert all(call.join(60) for call in link._fleet._busy.values())
+        assert link.sync(at(model, 3)).version == quick.serving() == slow.serving() == 3
 
 
 def test_a_dead_engine_is_named_and_the_others_commit():

@@ -68,7 +68,7 @@ class FrameSocket:
         self.descriptors: deque[int] = deque()
         self.ended: str | None = None
         self.refused = self.lapsed = False
-        """It ended with a wrong token, or because the network was down."""
+        """It ended with a wrong token, or because the network failed."""
         self._received = bytearray()
         self._outbox: deque[tuple[memoryview, Sequence[int]]] = deque()
         self._handshake = Handshake(token, accepted=accepted) if self.over_tcp else None
@@ -171,6 +171,7 @@ class FrameSocket:
     def _give_up(self) -> None:
         """The other end learns of it at once, and needn't wait for an answer until its timeout."""
         self.ended = "sent something that was damaged on the way, or is no changeover message"
+        self.lapsed = True
         with contextlib.suppress(OSError):
             self.sock.shutdown(socket.SHUT_RDWR)
 

@@ -232,6 +232,8 @@ class Membership:
         replica = self._replicas[hello.replica]
         replica.ranks.remove(peer)
         replica.departed = [*replica.departed[-7:], peer]
+        if replica.name in (self.chosen or ()):  # its engine has just answered, so it is connecting again
+            return
         # A named replica may vanish. The one engine is waited for, unless it said goodbye.
         if not replica.ranks and replica.name is not None:
             del self._replicas[replica.name]

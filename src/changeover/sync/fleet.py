@@ -48,7 +48,7 @@ class Fleet:
         """`hurried` says whether the next call is waiting. It is None if this one is to wait for all."""
         version, timeline = (self.last or 0) + 1 if version is None else version, Timeline()
         self.current, self._errors = None, []
-        self._collect()
+        earlier = self._collect()
         behind = [engine.name for engine in engines if engine in self._busy]
         due, report, applied = [engine for engine in engines if engine not in self._busy], None, []
         failure: ChangeoverError | None = None
@@ -67,6 +67,7 @@ class Fleet:
             done, found = self._each(list(ready), lambda e: e.apply(version), hurried or (lambda: False))
             behind, due = behind + _owing(found), [engine for engine, whole in done.items() if not whole]
             applied += [engine.name for engine, whole in done.items() if whole]
+            earlier = {engine: error for engine, error in earlier.items() if not done.get(engine)}
             in_doubt = _owing(found) or any(engine.serves is None for engine in ready)
             own = RankStatus(again=bool(due), version=version if applied or in_doubt else None)
             found = self._trainers.together(lambda: own, self._trainers.step_seconds)  # noqa: B023
@@ -75,6 +76,7 @@ class Fleet:
             if not any(one.again for one in found):
                 break
         timeline.end()
+        self._errors += earlier.values()
         behind = list(dict.fromkeys(_owing(self._trainers.together(lambda: RankStatus(owing=behind)))))
         if behind and (hurried is None or report is None):
             text = f"{some(behind)} didn't answer in time, and stays on an older version; see its log"
@@ -89,7 +91,7 @@ class Fleet:
     def rollback(self, engines: Sequence[Member]) -> int:
         self.current, self._errors = None, []
         wait([future for engine, future in self._busy.items() if engine in engines])
-        self._collect()
+        self._errors += self._collect().values()
         self._begin("apply", None)
         done, _ = self._each(engines, lambda engine: engine.rollback(), lambda: False)
         self._raise(None, f" ({some([engine.name for engine in done])} went back)" if done else "")
@@ -100,10 +102,10 @@ class Fleet:
         """Whether it owes an answer, and so might never take another call."""
         return self._busy.pop(engine, None) is not None
 
-    def _collect(self) -> None:
-        for engine in [engine for engine, future in self._busy.items() if future.done()]:
-            if (error := self._busy.pop(engine).exception()) is not None:
-                self._errors.append(error)
+    def _collect(self) -> dict[Member, BaseException]:
+        """How those failed that were left behind."""
+        ended = [engine for engine, future in self._busy.items() if future.done()]
+        return {e: error for e in ended if (error := self._busy.pop(e).exception()) is not None}
 
     def _each(
         self, engines: Sequence[Member], call: Callable[[Member], T], may_leave: Callable[[], bool]
