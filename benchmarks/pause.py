@@ -20,7 +20,7 @@ COPY = "torch's copy of as many bytes"
 
 
 def measure(job, folder, hosts, trainer_hosts):
-    """For each replica, the seconds of each repeat."""
+    """For each replica, the seconds of each repeat: by the clock, and of its first rank's CPU."""
     address, options = f"tcp://{hosts[0].ip}:%d", {"timeout": 600, "token": os.urandom(16).hex()}
 
     def train(rank):
@@ -47,10 +47,10 @@ def measure(job, folder, hosts, trainer_hosts):
 
         def timed(name, step):
             own.barrier().wait()
-            start = time.perf_counter()
+            start, worked = time.perf_counter(), time.process_time()
             step()
             own.barrier().wait()
-            found.setdefault(name, []).append(time.perf_counter() - start)
+            found.setdefault(name, []).append((time.perf_counter() - start, time.process_time() - worked))
 
         def in_turn(name, step):
             for turn in range(READERS // TP):
@@ -78,11 +78,14 @@ def main():
         replicas = measure(job, folder, hosts, trainer_hosts)
     runs = {name: [s for found, _ in replicas for s in found[name][1:]] for name in replicas[0][0]}
     print(f"{TP * replicas[0][1] / 1e6:.0f} MB into each of {len(replicas)} TP{TP} replicas; links: {rate}")
-    print(f"{'':32}{'median ms':>10}{'least':>8}{'most':>8}")
-    for name, seconds in runs.items():
-        median, least, most = (1000 * choose(seconds) for choose in (statistics.median, min, max))
-        print(f"{name:32}{median:10.1f}{least:8.1f}{most:8.1f}")
-    ratio = statistics.median(runs[BLOCKING]) / statistics.median(runs[APPLY])
+    print(f"{'':32}{'median ms':>10}{'least':>10}{'most':>10}{'CPU ms':>10}")
+    medians = {}
+    for name, found in runs.items():
+        clock, cpu = zip(*found, strict=True)
+        medians[name] = statistics.median(clock)
+        figures = medians[name], min(clock), max(clock), statistics.median(cpu)
+        print(f"{name:32}" + "".join(f"{1000 * figure:10.1f}" for figure in figures))
+    ratio = medians[BLOCKING] / medians[APPLY]
     print(f"The atomic pause is 1/{ratio:.1f} of the blocking one. Target: under 1/20")
 
 
