@@ -164,6 +164,16 @@ def test_a_version_waits_beside_the_live_one_and_the_one_before_can_be_had_back(
     assert addresses(module) == places
 
 
+def test_first_weights_come_back_where_the_trainer_ties_what_the_engine_does_not(address):
+    spec = {"embed": (8, 4), "head": (8, 4)}
+    module, tied = Tensors(checkpoint(spec, 0)), dict.fromkeys(spec, checkpoint(spec, 1)["embed"])
+    with Sender(tied, address) as sender, Receiver(module, address, atomic=True) as receiver:
+        step(sender, receiver)
+        assert_same(module, tied)
+        receiver.rollback()
+    assert_same(module, checkpoint(spec, 0))
+
+
 def derive(module, name, tensor):
     """As loaders do: one weight is changed in place, one has a copy derived, and one can't be traced."""
     module.get_parameter(name).data.copy_(tensor.sin() if name == "c" else tensor)

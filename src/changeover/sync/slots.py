@@ -54,18 +54,17 @@ class Slots:
 
     def follow(self, destination: Destination) -> bool:
         """With each new recipe. False if that needs other pieces than the slots have."""
-        places = {(p.tensor, p.box, p.view.dtype): p for p in self._all(self)}
-        if places.keys() - {(p.tensor, p.box, p.view.dtype) for p in self._all(destination)}:
-            return False
+        places: dict[object, list[Piece]] = defaultdict(list)  # a tensor may go to several, as if tied
+        for own in self._all(self):
+            places[own.tensor, own.box, own.view.dtype, self.buffers[own.view.buffer].device].append(own)
         copies: dict[torch.device, list[Copy]] = defaultdict(list)
         for piece in self._all(destination):
-            device, own = (
-                destination.buffers[piece.view.buffer].device,
-                places.get((piece.tensor, piece.box, piece.view.dtype)),
-            )
-            if own is None or self.buffers[own.view.buffer].device != device:
+            device = destination.buffers[piece.view.buffer].device
+            if not (free := places[piece.tensor, piece.box, piece.view.dtype, device]):
                 return False
-            copies[device] += copies_of(piece.tensor, counts(piece.box), own.view, piece.view)
+            copies[device] += copies_of(piece.tensor, counts(piece.box), free.pop(0).view, piece.view)
+        if any(places.values()):
+            return False
         if (merged := {device: merge(found) for device, found in copies.items()}) != self._copies:
             self._copies = merged
             self._writers = [copier(device, [found]) for device, found in merged.items()]
