@@ -87,4 +87,5 @@ def test_rollback_is_exact_under_cuda_graphs(tmp_path):
     case = CASES["fp8"]
     with Server(saved(case.model(0), tmp_path), **COMMON | case.options) as server:
         for atomic in (True, "host"):
+            server.post("/flush_cache").raise_for_status()  # a cached prefix changes the rounding
             check_rollbacks(server.url, case.model, lambda: outputs(server), atomic, COMMON["device"])

@@ -168,6 +168,8 @@ def test_rollback_is_exact_under_cuda_graphs(tmp_path):
     with closing(Server(folder, tmp_path / "server.log")) as server:
         try:
             for atomic in (True, "host"):
+                # A cached prefix changes the rounding.
+                server.client.post("/reset_prefix_cache").raise_for_status()
                 check_rollbacks(server.url, case.model, server.answers, atomic, "cpu" if DRY else "cuda")
         except BaseException:
             print(*server.log.read_text().splitlines()[-60:], sep="\n")
