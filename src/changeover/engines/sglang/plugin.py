@@ -1,7 +1,7 @@
 """The entry point that SGLang calls in each of its processes.
 
-Until something asks about memory or weights, all that the plugin does is look at each request's type. Where
-it can't work, it only says why to whoever connects, and SGLang behaves as if it weren't installed.
+Until something asks about memory or weights, all that the plugin does is look at what passes. Where it can't
+work, it only says why to whoever connects, and SGLang behaves as if it weren't installed.
 """
 
 import logging
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from changeover.engines.base.hooks import Hook
 from changeover.engines.base.messages import Answer
-from changeover.engines.sglang import front, releases
+from changeover.engines.sglang import front, releases, versions
 from changeover.engines.sglang.carrier import command_in, to_message
 from changeover.engines.sglang.releases import HOOKS
 from changeover.errors import ChangeoverError, Fault, UnsupportedError, describe
@@ -34,6 +34,8 @@ def register() -> None:
     _wrap(releases.FRONT_CARRIER, front.carrying)
     for route in releases.FRONT_MEMORY:
         _wrap(route, partial(front.raising, route.name.rpartition(".")[2]))
+    if not releases.RECORD_VERSION:
+        _wrap(releases.FRONT_OUTPUTS, versions.unpacking)
 
 
 def _wrap(target: Hook, around: Callable[..., Any]) -> None:

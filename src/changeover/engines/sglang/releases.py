@@ -43,8 +43,8 @@ FRONT_MEMORY = [HOOKS.need(f"{_FRONT}.{verb}_memory_occupation(obj)") for verb i
 HOOKS.members(
     _SCHEDULER,
     "_request_dispatcher abort_request continue_generation device disaggregation_mode draft_worker "
-    "enable_hicache_storage flush_cache(empty_cache) is_fully_idle pause_generation server_args "
-    "token_to_kv_pool_allocator tp_cpu_group tp_worker waiting_queue",
+    "enable_hicache_storage flush_cache(empty_cache) is_fully_idle pause_generation process_batch_result "
+    "server_args token_to_kv_pool_allocator tp_cpu_group tp_worker waiting_queue",
 )
 HOOKS.members(_RUNNER, "model model_config")
 HOOKS.members(f"{_MANAGERS}.tp_worker", "TpModelWorker.model_runner")
@@ -82,12 +82,28 @@ _PAUSE_STATE = HOOKS.need(f"{_SCHEDULER}.pause_state", since="1.0")
 _PAUSED = HOOKS.need(
     f"{_MANAGERS}.scheduler_components.pause_state:PauseState.paused", f"{_SCHEDULER}._engine_paused"
 )
+_UNPROCESSED = HOOKS.need(f"{_SCHEDULER}.inflight_steps", f"{_SCHEDULER}.result_queue")
 _RANKS_OF = HOOKS.need(f"{_SCHEDULER}.ps", since="0.5.13", until="0.5.21")
 _OWN_DP_RANK = HOOKS.need(f"{_SCHEDULER}.dp_rank", until="0.5.13")
 
 # What only some releases have.
 RPC_SOCKET = HOOKS.need(f"{_ENGINE}.send_to_rpc", until="1.0", feature=IN_PROCESS)
 RECORD_VERSION = HOOKS.need(f"{_SCHEDULER}.record_weight_version_change", since="0.5.19")
+_LISTS_REQUESTS = HOOKS.need(f"{_SCHEDULER}.request_lists", since="1.0")
+FRONT_OUTPUTS = HOOKS.need(
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager._wait_one_response", until="0.5.19"
+)
+_TO_DETOKENIZER = HOOKS.need(
+    f"{_CHANNELS}.send_to_detokenizer", f"{_SCHEDULER}.send_to_detokenizer", until="0.5.19"
+)
+for _owner, _names in (
+    (f"{_SCHEDULER}.", "running_batch last_batch chunked_req"),
+    (f"{_MANAGERS}.schedule_batch:", "Req.rid Req.output_ids"),
+    (f"{_IO}:", "BatchTokenIDOutput.rids BatchTokenIDOutput.finished_reasons AbortReq.abort_message"),
+):
+    for _name in _names.split():
+        HOOKS.need(_owner + _name, until="0.5.19")
+HOOKS.need(f"{_MANAGERS}.schedule_batch:ScheduleBatch.reqs", until="1.0")
 _FROM_RPC = HOOKS.need(f"{_CHANNELS}.recv_from_rpc", f"{_SCHEDULER}.recv_from_rpc", until="1.0")
 _CODEC = HOOKS.need(f"{_IO}:sock_send", since="0.5.15")
 HOOKS.members(_IO, "sock_recv", since="0.5.15")
@@ -114,7 +130,7 @@ _LISTS_DRAFTS = HOOKS.need(f"{_UPDATER}._select_runners", since="0.5.21", featur
 HOOKS.members(_RUNNER, "is_draft_worker", feature=DRAFTS)
 
 _NAMESPACED = HOOKS.need(f"{_CONTEXT}:get_exec", since="0.5.17")
-HOOKS.members(_CONTEXT, "get_memory get_model get_parallel", since="0.5.17")
+HOOKS.members(_CONTEXT, "get_memory get_model get_parallel get_serving", since="0.5.17")
 
 
 def _setting(owner: str, name: str, **span: str) -> Hook:
@@ -133,6 +149,7 @@ _SETTINGS = {
         ("get_memory", "", "memory:Memory", "enable_flexkv", {"since": "0.5.16"}),
         ("get_model", "", "model:Model", "load_format kv_cache_dtype", {}),
         ("get_model", "", "model:Model", "weight_cache_mode", {"since": "0.5.17"}),
+        ("get_serving", "", "serving:Serving", "weight_version", {"until": "0.5.19"}),
         ("get_exec", "features.", "exec_:ExecFeatures", "enable_memory_saver enable_weights_cpu_backup", {}),
         ("get_exec", "offload.", "exec_:ExecOffload", "cpu_offload_gb offload_group_size", {}),
     )
@@ -162,6 +179,8 @@ ENDS_IN_BARRIER = frozenset({
 })  # fmt: skip
 THROUGH_LOADER = (None, "flattened_bucket", "auto", "safetensors", "pt")
 """The values of `load_format` with which SGLang's updates write only by the model's `load_weights`."""
+ABORTED_IN_QUEUE = "Abort in waiting queue"
+"""What the front end says of an abort that came without a reason."""
 KV_SCALES = ("*.k_scale", "*.v_scale")
 """Parameters that an FP8 model's attention layers have, and that no trainer does."""
 KV_NUMBERS = ("k_scale_float", "v_scale_float")
@@ -241,6 +260,37 @@ def in_session(scheduler: Any) -> bool:
 
 def to_front(scheduler: Any, output: Any, request: Any) -> None:
     _TO_FRONT.of(scheduler.ipc_channels if _CHANNELS_OF else scheduler).send_output(output, request)
+
+
+def senders(scheduler: Any) -> list[Any]:
+    """All that a request's end is reported through."""
+    owner = scheduler.ipc_channels if _CHANNELS_OF else scheduler
+    return [_TO_FRONT.of(owner), _TO_DETOKENIZER.of(owner)]
+
+
+def unprocessed(scheduler: Any) -> Any:
+    """The forward passes that have been launched, and whose tokens no request has been given yet."""
+    return getattr(scheduler, _UNPROCESSED.name.rpartition(".")[2], ())  # only the overlapping loop has any
+
+
+def unfinished(scheduler: Any) -> list[Any]:
+    """Before 1.0. Some requests are listed twice."""
+    batches = [scheduler.running_batch, scheduler.last_batch, *(batch for batch, _ in unprocessed(scheduler))]
+    running = [request for batch in batches if batch is not None for request in batch.reqs]
+    return [*running, *scheduler.waiting_queue, *filter(None, [scheduler.chunked_req])]
+
+
+def record_version(scheduler: Any, version: str) -> None:
+    """Before 1.0, SGLang would overlook the requests of a batch that it has only just launched."""
+    if _LISTS_REQUESTS:
+        RECORD_VERSION.of(scheduler)(version)
+        return
+    queue = scheduler.waiting_queue
+    scheduler.waiting_queue = [*queue, *(one for batch, _ in unprocessed(scheduler) for one in batch.reqs)]
+    try:
+        RECORD_VERSION.of(scheduler)(version)
+    finally:
+        scheduler.waiting_queue = queue
 
 
 def reply(scheduler: Any, output: Any, request: Any) -> None:

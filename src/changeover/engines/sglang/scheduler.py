@@ -10,6 +10,7 @@ import torch.distributed as dist
 from changeover.engines.base.admission import Scheduler
 from changeover.engines.sglang import releases
 from changeover.engines.sglang.releases import message
+from changeover.engines.sglang.versions import Versions
 from changeover.errors import ChangeoverError, Fault
 
 
@@ -55,6 +56,7 @@ class SGLangScheduler(Scheduler):
     def __init__(self, scheduler: Any, ranks: Ranks, dispatch: Callable[[list[Any]], None]) -> None:
         """`dispatch` is SGLang's own."""
         self._scheduler, self._ranks, self._dispatch = scheduler, ranks, dispatch
+        self._versions = Versions(scheduler)
 
     def admit(self, request: Any) -> None:
         self._dispatch([request])
@@ -98,8 +100,7 @@ class SGLangScheduler(Scheduler):
                 raise ChangeoverError("SGLang refused to clear its prefix cache")
 
     def publish(self, version: int) -> None:
-        if releases.RECORD_VERSION:  # otherwise only the front end has a version
-            self._scheduler.record_weight_version_change(str(version))
+        self._versions.publish(str(version))
 
     def agree(self, flag: bool) -> bool:
         return self._ranks.any(flag)[0]

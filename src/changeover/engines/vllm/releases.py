@@ -80,6 +80,22 @@ _SET_VERSION = need(f"{ENGINE_CORE}.set_weight_version", since="0.27")
 _HANDSHAKE = need(f"{ENGINE_CORE}._set_kv_connector_handshake_metadata", since="0.33")
 _WITH_ERROR = need(f"{ENGINE_CORE}Proc._send_finish_outputs_to_client(error)", since="0.33")
 _REQUEST_ERROR = need("vllm.outputs:RequestError", since="0.33")
+OWN_SPANS = need(
+    "vllm.entrypoints.openai.completion.protocol:CompletionRequest.return_weight_versions", since="0.33"
+)
+for _name in (
+    "vllm.v1.engine.core:EngineCoreProc.output_queue",
+    "vllm.v1.core.sched.scheduler:Scheduler.requests",
+    "vllm.v1.request:Request.num_output_tokens",
+    "vllm.v1.request:Request.sampling_params",
+    "vllm.sampling_params:SamplingParams.stop",
+    "vllm.v1.engine:EngineCoreOutputs.outputs",
+    *(
+        f"vllm.v1.engine:EngineCoreOutput.{one}"
+        for one in ("request_id", "finish_reason", "kv_transfer_params")
+    ),
+):
+    need(_name, until="0.33")
 
 
 def set_version(core: Any, version: int) -> None:

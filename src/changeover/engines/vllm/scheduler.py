@@ -6,6 +6,7 @@ from typing import Any
 
 from changeover.engines.base.admission import Scheduler
 from changeover.engines.vllm import releases
+from changeover.engines.vllm.versions import Versions
 from changeover.errors import ChangeoverError
 
 log = logging.getLogger("changeover")
@@ -19,6 +20,7 @@ class CoreScheduler(Scheduler):
         self.has_loop = isinstance(core, releases.CORE_PROCESS.get())
         """Otherwise it is in the caller's process, and moves only when the caller steps it."""
         self.version = 0
+        self._versions = None if releases.OWN_SPANS else Versions(core, has_loop=self.has_loop)
         self._handle: Any = core._handle_client_request if self.has_loop else None
         self._pause, self._resume = core.pause_scheduler, core.resume_scheduler
         self._messages = releases.MESSAGES.get()
@@ -61,6 +63,8 @@ class CoreScheduler(Scheduler):
     def publish(self, version: int) -> None:
         self.version = version
         releases.set_version(self._core, version)
+        if self._versions is not None:
+            self._versions.publish(str(version))
 
     def poll_within(self, seconds: float | None) -> None:
         if self._timer is not None:

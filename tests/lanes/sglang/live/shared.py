@@ -23,8 +23,6 @@ from tests.lanes.sglang.engines import (
 MODELS = [tiny("qwen3", version) for version in (0, 1)]
 SESSIONS = Version("0.5.21") <= RELEASE
 """Whether SGLang's own updates have a begin and an end."""
-SPANS = Version("0.5.19") <= RELEASE
-"""Whether an answer lists every version that made it, and not just the last."""
 PREFIX = [3 + i % 200 for i in range(256)]
 
 
@@ -88,9 +86,8 @@ class InFlight:
 
 
 def _versions(info):
-    return [span["version"] for span in info["weight_versions"]] if SPANS else [info["weight_version"]]
+    return [span["version"] for span in info["weight_versions"]]
 
 
 def by(*versions):
-    """How this release reports an answer that those versions made."""
-    return list(map(str, versions if SPANS else versions[-1:]))
+    return list(map(str, versions))

@@ -120,7 +120,19 @@ def _no_image_processors(module):
         module.register_image_processor = lambda *_: None
 
 
+def _no_pinning(module):
+    """Older releases pin the indices of the prompt's log-probabilities, which a retracted request needs."""
+    torch = module.torch
+    if not torch.cuda.is_available():
+        module.torch = types.ModuleType("torch")
+        module.torch.__getattr__ = lambda name: getattr(torch, name)
+        module.torch.tensor = lambda *arguments, pin_memory=False, **options: torch.tensor(
+            *arguments, **options
+        )
+
+
 PATCHES = {
+    "sglang.srt.layers.logits_processor": _no_pinning,
     "sglang.srt.configs.utils": _no_image_processors,
     "sglang.srt.distributed.parallel_state": _namespaces_as_hosts,
     "sglang.srt.layers.quantization.fp8": _fp8_as_on_a_gpu,
