@@ -24,6 +24,14 @@ def digests(scheduler, draft=False):
     return {name: digest(tensor) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 
 
+def everything(scheduler):
+    """Parameters, buffers, and tensors that are plain attributes, such as MLA's `w_kc`."""
+    from tests.lanes.sweep.driver import bits, tensors_of
+
+    found = tensors_of(scheduler.tp_worker.model_runner.model)
+    return {name: hashlib.sha256(bits(tensor)[2]).hexdigest() for name, tensor in found.items()}
+
+
 def attribute(scheduler, plant=False):
     """A tensor among the weights that is neither a parameter nor a buffer. SGLang's own sleep loses those."""
     model = scheduler.tp_worker.model_runner.model
