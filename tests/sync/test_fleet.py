@@ -194,7 +194,9 @@ def test_refused_weights_never_reach_the_engine():
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_weights_that_were_captured_and_never_sent_do_not_pass_for_the_last_version(wait, monkeypatch):
+def test_weights_captured_and_never_sent_do_not_pass_for_the_last_version(wait, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, first, late, capture = Toy().module, Engine("first"), Engine("late"), Snapshot.capture
 
     def interrupted(snapshot):
@@ -273,7 +275,7 @@ def test_each_trainer_rank_lists_its_own_engines():
     run(Side(train, 3))
 
 
-@pytest.mark.parametrize("in_flight", ["keep", "drain"])
+@pytest.mark.parametrize("in_flight", ["keep", pytest.param("drain", marks=pytest.mark.long)])
 def test_every_token_of_a_busy_local_engine_has_the_version_that_it_reports(tmp_path, device, in_flight):
     folder, models = save_checkpoint("dense", tmp_path), [random_model("dense", seed) for seed in range(7)]
     model, stop, answers = copy.deepcopy(models[0]).to(device), threading.Event(), []
