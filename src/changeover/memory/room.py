@@ -22,8 +22,7 @@ class Room:
         if not (0 <= amount <= 1 or 1 << 20 <= amount <= 1 << 50):
             raise ChangeoverError(
                 f"leave_free is {leave_free!r:.80}; give a share of the GPU from 0 to 1, or a number of "
-                "bytes "
-                "from 2**20 to 2**50"
+                "bytes from 2**20 to 2**50"
             )
         self._amount = float(amount)
         self.more = 0.0

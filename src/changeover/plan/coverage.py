@@ -54,8 +54,7 @@ def prove_written(
             raise MismatchError(
                 f"{clash[0]} and {clash[1]} are different tensors on the trainer, but both go to the same "
                 f"memory in the engine ({target}), which can hold only one of them; untie them in the "
-                "engine, "
-                "or if they are meant to be one tensor, train them tied",
+                "engine, or if they are meant to be one tensor, train them tied",
                 tensors=clash,
             )
         boxes = [box for box, _ in written] + [box for r in others[buffer] for box in frame.boxes(r)]

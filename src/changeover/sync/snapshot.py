@@ -76,8 +76,7 @@ class Snapshot(Source):
         if rounded := [n for n, dtype in self._narrowed.items() if measured or self._asked[n] - {dtype}]:
             raise MismatchError(
                 f"{some(rounded)} was captured as {self._narrowed[rounded[0]]} for the earlier engines, and "
-                "a "
-                "new one needs the trainer's own values; sync again",
+                "a new one needs the trainer's own values; sync again",
                 tensors=rounded,
             )
 
