@@ -140,7 +140,8 @@ def test_separate(tmp_path):
 def test_atomic(tmp_path):
     """Each step reports the sync of the step before, which ran in the background."""
     job = USUAL | SEPARATE | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path)
-    steps = train(tmp_path, job | {"actor_rollout_ref.hybrid_engine": False, f"{OPTIONS}.atomic": True})
+    job |= {"actor_rollout_ref.hybrid_engine": False, f"{OPTIONS}.atomic": True}
+    steps = train(tmp_path, job, VERL_LOGGING_LEVEL="WARN")  # at INFO, a log call of verl's own raises
     assert_follows(steps)
     assert [step["changeover/separate/version"] for step in steps] == list(range(8))
     assert steps[-1]["training/off_policy/trajectory_staleness/max"] <= 4
