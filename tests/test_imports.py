@@ -21,6 +21,7 @@ ORDER = [
     "plan",
     "kernels",
     "memory",
+    "deltas",
     "sources",
     "control",
     "transports",

@@ -28,10 +28,11 @@ def checked_version(value: Any) -> int | None:
     return None if value is None else whole_number("version", value, 0, (1 << 62) - 1)
 
 
-def spare_place(atomic: Any) -> Literal["device", "host"] | None:
-    if not isinstance(atomic, bool) and atomic != "host":
-        raise ChangeoverError(f'atomic is {atomic!r:.80}; give True, False or "host"')
-    return "host" if atomic == "host" else "device" if atomic else None
+def place_of_copy(name: str, value: Any) -> Literal["device", "host"] | None:
+    """Where `atomic` or `delta` keeps its copy of the weights."""
+    if not isinstance(value, bool) and value != "host":
+        raise ChangeoverError(f'{name} is {value!r:.80}; give True, False or "host"')
+    return "host" if value == "host" else "device" if value else None
 
 
 def patterns(name: str, value: str | Iterable[str]) -> tuple[str, ...]:

@@ -152,6 +152,5 @@ def _total(written: list[m.Written]) -> m.Written:
         for route, nbytes in one.routes.items():
             routes[route] += nbytes
     named = tuple(dict.fromkeys([name for one in written for name in one.nonfinite]))[: m.MAX_NAMED]
-    return m.Written(
-        dict(routes), sum([w.fallback for w in written]), sum([w.skipped_bytes for w in written]), named
-    )
+    fallback, skipped = sum([w.fallback for w in written]), sum([w.skipped_bytes for w in written])
+    return m.Written(dict(routes), fallback, skipped, named, sum([w.wire_bytes for w in written]))

@@ -309,6 +309,7 @@ class Written(Message, frozen=True):
     fallback: int
     skipped_bytes: int
     nonfinite: tuple[str, ...] = ()
+    wire_bytes: int = 0
 
 
 class Commit(Message, frozen=True):

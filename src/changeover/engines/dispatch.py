@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, get_args
 
-from changeover.arguments import patterns, spare_place
+from changeover.arguments import patterns, place_of_copy
 from changeover.engines.base.client import Channel, EngineClient
 from changeover.engines.base.messages import InFlight, LinkConfig
 from changeover.engines.base.replicas import Replicas
@@ -34,7 +34,7 @@ def adapt(
         in_flight=in_flight,
         keep_cache=keep_cache,
         frozen=patterns("frozen", frozen),
-        atomic=spare_place(atomic),
+        atomic=place_of_copy("atomic", atomic),
     )
     given = list(engine) if isinstance(engine, list | tuple) else [engine]
     if not given:

@@ -34,7 +34,7 @@ class Pinned:
             for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):
                 with contextlib.suppress(OSError):
                     memory.madvise(advice)
-            start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+            self.host_address = start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
             ctypes.memset(start, 0, nbytes)
             self.address = cuda.pin(device, start, nbytes)
         except (OSError, ChangeoverError) as error:

@@ -155,5 +155,6 @@ class Endpoint:
             planned=planned,
             skipped_bytes=written.skipped_bytes,
             nonfinite=written.nonfinite,
+            wire_bytes=written.wire_bytes,
             phases=self._timeline.phases,
         )

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch import nn
 
-from changeover.arguments import patterns, seconds, spare_place, whole_number
+from changeover.arguments import patterns, place_of_copy, seconds, whole_number
 from changeover.control.address import address_of
 from changeover.control.messages import MAX_RANKS, PROTOCOL, Commit, Committed, Failed, Hello, Ready
 from changeover.control.participant import Participant
@@ -61,7 +61,7 @@ class Receiver(Endpoint):
         quantize: str | None = None,
         atomic: bool | Literal["host"] = False,
     ) -> None:
-        spares = spare_place(atomic)
+        spares = place_of_copy("atomic", atomic)
         format_ = None if quantize is None else format_named(quantize)
         if not isinstance(module, nn.Module):
             raise ChangeoverError(

@@ -27,7 +27,7 @@ class Report:
     bytes: int
     """Written by copies, counted in the engine's dtypes."""
     routes: dict[str, int]
-    """Those bytes by route: "direct", "staged", "network", and the fallbacks "relay" and "host"."""
+    """Those bytes by route: "direct", "staged", "network", "delta", "nixl", "store", "relay" or "host"."""
     fallback: int
     """Tensors that went through the engine's own code, in extra memory: those that could not be traced, and
     those that vLLM keeps in a format with no room for the checkpoint's."""
@@ -38,6 +38,8 @@ class Report:
     nonfinite: tuple[str, ...] = ()
     """With `verify`: the checkpoint tensors that reached the engine with a NaN or an infinity, up to
     1,000."""
+    wire_bytes: int = 0
+    """The weights and deltas that crossed the network or the store, without the protocol's own bytes."""
     behind: tuple[str, ...] = ()
     """Of a link with `atomic` and `wait=False`: the engines that were too slow to be waited for."""
     phases: list[Phase] = field(default_factory=list, compare=False, repr=False)
@@ -50,6 +52,7 @@ class Report:
             "seconds": self.seconds,
             "bytes": self.bytes,
             "skipped_bytes": self.skipped_bytes,
+            "wire_bytes": self.wire_bytes,
             "fallback": self.fallback,
             "nonfinite": len(self.nonfinite),
             "planned": int(self.planned),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Set
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
-from changeover.arguments import checked_version, patterns, seconds, whole_number
+from changeover.arguments import checked_version, patterns, place_of_copy, seconds, whole_number
 from changeover.background import Pending
 from changeover.control.address import address_of
 from changeover.control.coordinator import Coordinator
@@ -44,6 +44,8 @@ class Sender(Endpoint):
         group: the process group of the ranks that hold the model. The default is the whole job.
         nonfinite: "warn" or "refuse", for weights that reach the engine as NaN or infinity. It is `verify`
             that finds them.
+        delta: send only what has changed. The rank keeps a copy of what it sent last: with True on the
+            weights' device, and with "host" in pinned memory.
     """
 
     def __init__(
@@ -61,13 +63,19 @@ class Sender(Endpoint):
         token: str | None = None,
         group: Any = None,
         nonfinite: Literal["warn", "refuse"] = "warn",
+        delta: bool | Literal["host"] = False,
     ) -> None:
+        base = place_of_copy("delta", delta)
         if route not in (None, *(choices := [name for name, one in routes().items() if one.selectable])):
             raise ChangeoverError(f"route is {route!r}; give one of {choices}, or leave it out")
         if nonfinite not in ("warn", "refuse"):
             raise ChangeoverError(f'nonfinite is {nonfinite!r:.80}; give "warn" or "refuse"')
         if nonfinite == "refuse" and not verify:
             raise ChangeoverError('nonfinite="refuse" needs verify=True, since that is what reads the values')
+        if base and not verify:
+            raise ChangeoverError("delta= needs verify=True, since only checksums show what an engine holds")
+        if base and route not in (None, "network"):
+            raise ChangeoverError(f"deltas can't go by the {route} route; leave out either route= or delta=")
         if staging_bytes is not None:
             staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
         receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
@@ -76,7 +84,8 @@ class Sender(Endpoint):
         place = address_of(address, timeout, token)
         place.listen(rank)
         waits = Waits(place.loop, f"trainer rank {rank}", "Sender(timeout=...)")
-        self._rank = TrainerRank(source, Settings(rank, ranks, route, staging_bytes), place, waits)
+        settings = Settings(rank, ranks, "delta" if base else route, staging_bytes, base)
+        self._rank = TrainerRank(source, settings, place, waits)
         self._role: Coordinator | Participant
         if rank == 0:
             membership = Membership(waits, ranks, receivers, str(place), place.fingerprint)

@@ -36,6 +36,8 @@ class Settings:
     ranks: int
     route: str | None
     staging_bytes: int | None
+    base: str | None = None
+    """Where the base of deltas is kept."""
 
 
 class TrainerRank:

@@ -15,6 +15,7 @@ from changeover.control.address import Address
 from changeover.control.event_loop import Connection
 from changeover.control.messages import PROTOCOL, Arrange, Contact, Hello, Keys, Lost, Message, Schedule
 from changeover.control.waits import Task, Waits
+from changeover.deltas.bases import Bases
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.routes import Lane, Route
@@ -39,6 +40,8 @@ class Context:
     """The one from which it could use NCCL."""
     sizes: Sequence[int]
     """The bytes of each of its buffers."""
+    bases: Bases | None = None
+    """Of a trainer rank that sends deltas."""
     exports: Exports | None = None
     """Of a trainer rank: where the buffers lie that are read in place."""
     reader: int = 0
@@ -118,6 +121,11 @@ class Sending(Half):
 
 
 class Receiving(Half):
+    def wire_bytes(self) -> int:
+        """What the last step brought it over a network."""
+        known = routes()
+        return sum(lane.nbytes for lane in self.lanes if not known[lane.route].maps)
+
     def prepare(self, schedule: Schedule) -> None:
         """Hear from the trainer ranks, map and compile."""
 

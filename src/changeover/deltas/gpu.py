@@ -1,0 +1,138 @@
+"""Run the Triton kernels of deltas. Triton's interpreter runs the same code on the host."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from changeover.deltas import tiles
+from changeover.deltas.coding import INTEGERS, MAX_CHANGES, Changes
+from changeover.deltas.differ import MOST_CHANGED, Differ, Difference, Emit, densely
+from changeover.kernels.launcher import Table
+from changeover.kernels.program import copier, summing_copier
+from changeover.kernels.table import has_kernel
+from changeover.layout.records import View, itemsize
+from changeover.plan.copies import Copy
+from changeover.plan.pages import starts_of
+from changeover.progress import progress
+
+_BLOCK = 512
+
+
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _in_vectors(copy: Copy, address: int) -> bool:
+    source = copy.source
+    ragged = (copy.columns | (source.strides[0] if copy.rows > 1 else 0)) % tiles.VECTOR
+    aligned = not (address + source.offset * itemsize(source.dtype)) % 16
+    return copy.transform is None and has_kernel(copy) and source.strides[1] == 1 and aligned and not ragged
+
+
+class GpuDiffer(Differ):
+    """It reads aligned rows where they lie. Any other copy is first packed into scratch memory."""
+
+    _alignment = b""
+
+    def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Difference:
+        with _on(self._device):
+            if (alignment := (sources % 16).tobytes()) != self._alignment:
+                self._build(sources.tolist())
+                self._alignment = alignment
+            scratch = self._empty(self._scratch_bytes, torch.uint8)
+            self._packer.bind(sources, np.array([scratch.data_ptr()]))
+            self._packer.run(0)
+            sources = np.append(sources, scratch.data_ptr())
+            if (bound := sources.tobytes() + bases.tobytes()) != self._bound:
+                for table in self._tables.values():
+                    table.bind(sources, bases)
+                self._bound = bound
+            marked, sums, counts = self._mark()
+            sums[self._packed] = self._packer.checksums()
+            whole = fresh | (counts > MOST_CHANGED * np.diff(self._starts))
+            if whole.any():
+                self._replacer.bind(sources, bases)
+                for number in np.flatnonzero(whole).tolist():
+                    self._replacer.run(number)
+            counts[whole] = 0
+            left = counts.copy()
+            while left.any():
+                progress()
+                ends = np.cumsum(left)
+                due = (left > 0) & (ends <= MAX_CHANGES)
+                emit(self._collect(marked, np.where(due, ends - left, -1), int(left[due].sum())))
+                left[due] = 0
+        return Difference(sums, counts > 0, whole)
+
+    def _empty(self, length: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(length, dtype=dtype, device=self._device)
+
+    def _build(self, sources: list[int]) -> None:
+        integer, packing, plain = f"int{8 * self._unit}", [], []
+        rows: dict[tuple[str, str], list[list[int]]] = defaultdict(list)
+        self._packed, self._scratch_bytes, self._bound = list[int](), 0, b""
+        for number, copy in enumerate(self._copies):
+            size = copy.rows * copy.columns
+            if not _in_vectors(copy, sources[copy.source.buffer]):
+                offset = self._scratch_bytes // self._unit
+                packing.append(densely(copy, 0, offset))
+                self._packed.append(number)
+                self._scratch_bytes += -(-copy.nbytes // 64) * 64
+                view = View(len(sources), copy.target.dtype, offset, (0, 1))
+                copy = Copy(copy.tensors, 1, size, view, view)
+            plain.append([densely(copy, number)])
+            source, columns = copy.source, -(-copy.columns // tiles.VECTOR)
+            kind = (integer,) * 2 if source.dtype == copy.target.dtype else (source.dtype, copy.target.dtype)
+            offsets = source.offset * itemsize(source.dtype), 0
+            geometry = source.strides[0] // tiles.VECTOR, copy.rows, columns, size, int(self._starts[number])
+            count = -(-copy.rows * columns // tiles.HEIGHT)
+            rows[kind[0], kind[1]].append([*offsets, *geometry, number, count, source.buffer, number])
+        self._packer, self._replacer = summing_copier(self._device, packing), copier(self._device, plain)
+        self._tables = {
+            tuple(getattr(tl, name) for name in (*kind, integer)): Table(self._device, [found], tiles.FIELDS)
+            for kind, found in rows.items()
+        }
+
+    def _mark(self) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], np.ndarray, np.ndarray]:
+        """Each table's marks and the changes before each of its tiles; each copy's checksum and changes."""
+        totals, marked = self._empty(2 * len(self._copies), torch.int64).zero_(), []
+        for types, table in self._tables.items():
+            count = table.bounds[-1]
+            marks, counts = self._empty(count * tiles.HEIGHT, torch.uint8), self._empty(count, torch.int32)
+            tiles.mark[(count,)](table.table, table.owners, marks, counts, totals, *types, num_warps=8)
+            marked.append((marks, counts.cumsum(0, dtype=torch.int32) - counts))
+        found = totals.cpu().numpy()
+        return marked, found[0::2].astype(np.uint64), found[1::2].copy()
+
+    def _collect(
+        self, marked: list[tuple[torch.Tensor, torch.Tensor]], places: np.ndarray, count: int
+    ) -> Changes:
+        changes = Changes(self._empty(count, torch.int32), self._empty(count, INTEGERS[self._unit]))
+        where = torch.from_numpy(places.astype(np.int32)).to(self._device)
+        for (types, table), (marks, before) in zip(self._tables.items(), marked, strict=True):
+            tiles.collect[(len(before),)](table.table, table.owners, marks, before, where, *changes, *types)
+        return changes
+
+
+class GpuScatter:
+    def __init__(self, device: torch.device, copies: Sequence[Copy]) -> None:
+        self._device, self._bound = device, b""
+        self._starts = torch.from_numpy(starts_of(copies)[:-1].astype(np.int32)).to(device)
+        self._buffers = [copy.target.buffer for copy in copies]
+        self._rows = np.array(
+            [(c.target.offset * itemsize(c.target.dtype), c.columns, *c.target.strides) for c in copies]
+        )
+
+    def run(self, targets: np.ndarray, action: str, positions: torch.Tensor, values: torch.Tensor) -> None:
+        if (bound := targets.tobytes()) != self._bound:
+            rows = self._rows.copy()
+            rows[:, 0] += targets[self._buffers]
+            self._table, self._bound = torch.from_numpy(rows).to(self._device), bound
+        count, table = len(positions), (self._table, self._starts, len(self._rows))
+        with _on(self._device):
+            tiles.scatter[(-(-count // _BLOCK),)](*table, positions, values, count, action, _BLOCK)
