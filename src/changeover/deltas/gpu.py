@@ -39,6 +39,35 @@ class GpuDiffer(Differ):
 
     _alignment = b""
 
+    def _empty(self, length: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(length, dtype=dtype, device=self._device)
+
+    def _build(self, sources: list[int]) -> None:
+        integer, packing, plain = f"int{8 * self._unit}", [], []
+        rows: dict[tuple[str, str], list[list[int]]] = defaultdict(list)
+        self._packed, self._scratch_bytes, self._bound = list[int](), 0, b""
+        for number, copy in enumerate(self._copies):
+            size = copy.rows * copy.columns
+            if not _in_vectors(copy, sources[copy.source.buffer]):
+                offset = self._scratch_bytes // self._unit
+                packing.append(densely(copy, 0, offset))
+                self._packed.append(number)
+                self._scratch_bytes += -(-copy.nbytes // 64) * 64
+                view = View(len(sources), copy.target.dtype, offset, (0, 1))
+                copy = Copy(copy.tensors, 1, size, view, view)
+            plain.append([densely(copy, number)])
+            source, columns = copy.source, -(-copy.columns // tiles.VECTOR)
+            kind = (integer,) * 2 if source.dtype == copy.target.dtype else (source.dtype, copy.target.dtype)
+            offsets = source.offset * itemsize(source.dtype), 0
+            geometry = source.strides[0] // tiles.VECTOR, copy.rows, columns, size, int(self._starts[number])
+            count = -(-copy.rows * columns // tiles.HEIGHT)
+            rows[kind[0], kind[1]].append([*offsets, *geometry, number, count, source.buffer, number])
+        self._packer, self._replacer = summing_copier(self._device, packing), copier(self._device, plain)
+        self._tables = {
+            tuple(getattr(tl, name) for name in (*kind, integer)): Table(self._device, [found], tiles.FIELDS)
+            for kind, found in rows.items()
+        }
+
     def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Difference:
         with _on(self._device):
             if (alignment := (sources % 16).tobytes()) != self._alignment:
@@ -68,35 +97,6 @@ class GpuDiffer(Differ):
                 emit(self._collect(marked, np.where(due, ends - left, -1), int(left[due].sum())))
                 left[due] = 0
         return Difference(sums, counts > 0, whole)
-
-    def _empty(self, length: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(length, dtype=dtype, device=self._device)
-
-    def _build(self, sources: list[int]) -> None:
-        integer, packing, plain = f"int{8 * self._unit}", [], []
-        rows: dict[tuple[str, str], list[list[int]]] = defaultdict(list)
-        self._packed, self._scratch_bytes, self._bound = list[int](), 0, b""
-        for number, copy in enumerate(self._copies):
-            size = copy.rows * copy.columns
-            if not _in_vectors(copy, sources[copy.source.buffer]):
-                offset = self._scratch_bytes // self._unit
-                packing.append(densely(copy, 0, offset))
-                self._packed.append(number)
-                self._scratch_bytes += -(-copy.nbytes // 64) * 64
-                view = View(len(sources), copy.target.dtype, offset, (0, 1))
-                copy = Copy(copy.tensors, 1, size, view, view)
-            plain.append([densely(copy, number)])
-            source, columns = copy.source, -(-copy.columns // tiles.VECTOR)
-            kind = (integer,) * 2 if source.dtype == copy.target.dtype else (source.dtype, copy.target.dtype)
-            offsets = source.offset * itemsize(source.dtype), 0
-            geometry = source.strides[0] // tiles.VECTOR, copy.rows, columns, size, int(self._starts[number])
-            count = -(-copy.rows * columns // tiles.HEIGHT)
-            rows[kind[0], kind[1]].append([*offsets, *geometry, number, count, source.buffer, number])
-        self._packer, self._replacer = summing_copier(self._device, packing), copier(self._device, plain)
-        self._tables = {
-            tuple(getattr(tl, name) for name in (*kind, integer)): Table(self._device, [found], tiles.FIELDS)
-            for kind, found in rows.items()
-        }
 
     def _mark(self) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], np.ndarray, np.ndarray]:
         """Each table's marks and the changes before each of its tiles; each copy's checksum and changes."""

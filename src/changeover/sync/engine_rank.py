@@ -179,7 +179,9 @@ class EngineRank:
                 "overflowed; go back to weights that are finite in the engine's dtype, and sync those",
                 tensors=names,
             )
-        self.written = replace(self.written, nonfinite=tuple(names[: m.MAX_NAMED]))
+        self.written = replace(
+            self.written, nonfinite=tuple(names[: m.MAX_NAMED]), wire_bytes=executor.wire_bytes()
+        )
 
     def _apply(self, destination: Destination, executor: ReceiveExecutor) -> None:
         """The engine's own arithmetic makes weights of them."""

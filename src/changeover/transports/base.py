@@ -121,6 +121,9 @@ class Sending(Half):
 
 
 class Receiving(Half):
+    suspects: Sequence[Copy] = ()
+    """If it verifies by itself: the copies that may have written a NaN or an infinity in the last step."""
+
     def wire_bytes(self) -> int:
         """What the last step brought it over a network."""
         known = routes()
@@ -143,10 +146,10 @@ class Transport:
     routes: ClassVar[Sequence[Route]]
     sending: ClassVar[type[Sending]]
     receiving: ClassVar[type[Receiving]]
-    summed_by: ClassVar[Literal["sending", "receiving"] | None] = None
+    summed_by: ClassVar[Literal["sending", "receiving", "both"] | None] = None
     """The half that reads the trainer's tensors, if it takes their checksums in the same pass. Otherwise the
     trainer reads them once more. If it is the engine's half, the trainer vouches for a sample of each copy,
-    which it reads once its own half's tasks are done."""
+    which it reads once its own half's tasks are done. With "both", the halves verify by themselves."""
 
     def __init_subclass__(cls) -> None:
         _transports[cls.__name__] = cls

@@ -28,7 +28,7 @@ class _Expected(NamedTuple):
 
 
 class ReceiveExecutor(Executor[Receiving]):
-    suspects: Sequence[Copy] = ()
+    suspects: list[Copy]
     """The copies that may have written a NaN or an infinity, as seen in the last step's verification."""
 
     def pull(self, lanes: Lanes, contacts: Sequence[Contact]) -> dict[str, list[int]]:
@@ -50,8 +50,10 @@ class ReceiveExecutor(Executor[Receiving]):
                         ranks=[f"trainer rank {rank}"],
                     )
                 self._connections.append(peer)
-                peers[rank], self._pulls[peer] = peer, Pull(found)
-                peer.send(self._pulls[peer])
+                peers[rank] = peer
+                peer.send(pull := Pull(found))
+                if transport.summed_by != "both":
+                    self._pulls[peer] = pull
                 progress()
             self.halves.append(transport.receiving(self._context, peers, own))
             asked[name] = list(peers)
@@ -60,7 +62,8 @@ class ReceiveExecutor(Executor[Receiving]):
     def prepare(self, schedule: Schedule) -> Lost:
         for half in self.halves:
             half.prepare(schedule)
-        self._compile_checksums(self.lanes if schedule.verify else {})
+        checked = {lane: copies for pull in self._pulls.values() for lane, copies in pull.lanes}
+        self._compile_checksums(checked if schedule.verify else {})
         known = routes()
         lanes = {peer: [lane for lane, _ in pull.lanes] for peer, pull in self._pulls.items()}
         # Only its data connection tells us if a trainer rank on another host has been cut off from this one.
@@ -74,6 +77,9 @@ class ReceiveExecutor(Executor[Receiving]):
         for lane, copies in self.lanes.items():
             found[lane.route] += sum(part.nbytes for copy in copies for part in copy.writes())
         return dict(found)
+
+    def wire_bytes(self) -> int:
+        return sum(half.wire_bytes() for half in self.halves)
 
     def bind(self, targets: np.ndarray) -> None:
         for half in self.halves:
@@ -91,6 +97,7 @@ class ReceiveExecutor(Executor[Receiving]):
         set_going(tasks)
         with self._waits.depending_on(self._vital):
             self._waits.drive(tasks)
+        self.suspects = [copy for half in self.halves for copy in half.suspects]
         if self._expected:
             self._confirm()  # that would be the cause of a wrong checksum
             self._verify()
@@ -137,7 +144,7 @@ class ReceiveExecutor(Executor[Receiving]):
         theirs = [self._waits.expect(one.peer, Sums) for one in self._expected]
         self._devices.wait(self._waits.timeout)
         ours = np.concatenate([summer.checksums() for summer in self._summers])
-        self.suspects = [
+        self.suspects += [
             c[n] for c, s in zip(self._read_back, self._summers, strict=True) for n in s.suspects
         ]
         copied = {lane: sums for half in self.halves for lane, sums in half.checksums().items()}

@@ -60,7 +60,8 @@ class SendExecutor(Executor[Sending]):
         for name, transport in transports().items():
             pulls = {reader: pull for reader, pull in heard[name][1].items() if reader not in lost}
             peers = {reader: heard[name][0][reader] for reader in pulls}
-            self._pulls += [(reader, peers[reader], pull) for reader, pull in pulls.items()]
+            if transport.summed_by != "both":
+                self._pulls += [(reader, peers[reader], pull) for reader, pull in pulls.items()]
             lanes = {lane: copies for pull in pulls.values() for lane, copies in pull.lanes}
             for copies in lanes.values():
                 progress()
