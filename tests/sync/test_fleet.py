@@ -68,10 +68,11 @@ def at(model, version):
 
 @pytest.mark.parametrize("wait", [True, False])
 @pytest.mark.parametrize("atomic", [False, True])
-@pytest.mark.parametrize("route", ["direct", "staged", "network"])
+@pytest.mark.parametrize("route", ["direct", "staged", "network", "delta"])
 def test_an_evaluator_gets_every_third_version_and_nobody_plans_again(atomic, wait, route):
     model, main, evaluator = Toy().module, Engine("main", 2), Engine("evaluator")
-    with changeover.connect(model, [main, evaluator], atomic=atomic, route=route) as link:
+    options = {"delta": True} if route == "delta" else {"route": route}
+    with changeover.connect(model, [main, evaluator], atomic=atomic, **options) as link:
         for version in range(3, 10):
             report = link.sync(at(model, version), wait=wait, engines=[main] if version % 3 else None)
             report = report if wait else (at(model, -1), report.result(30))[1]

@@ -302,6 +302,10 @@ def test_tied_weights_that_share_their_adapter_stay_tied(address, wait):
 
     config = LoraConfig(r=2, target_modules=["embed_tokens", "lm_head"], ensure_weight_tying=True)
     model, engine, tokens = get_peft_model(tied(1), config), tied(0), torch.arange(9)[None]
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    # The oldest peft doesn't tie adapters. This is what later ones do.
+    head.lora_A.default.weight.data = table.lora_embedding_B.default.data.t()
+    head.lora_B.default.weight.data = table.lora_embedding_A.default.data.t()
     with Sender(model, address) as sender, Receiver(engine, address) as receiver:
         for _ in range(2):
             for parameter in model.parameters():

@@ -54,8 +54,8 @@ class Bases:
     """It carries bases from one plan to the next. They are found again by their checksums, so it doesn't
     matter how the trainer's tensors have moved, or which engines have come and gone."""
 
-    def __init__(self, on_host: bool) -> None:
-        self.on_host = on_host
+    def __init__(self, on_host: bool, page_bytes: int | None = None) -> None:
+        self.on_host, self.page_bytes = on_host, page_bytes
         self._left: dict[tuple[torch.device, int, int], list[Base]] = defaultdict(list)
 
     def leave(self, bases: Iterable[Base]) -> None:

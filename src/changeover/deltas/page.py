@@ -13,6 +13,7 @@ from changeover.deltas.differ import Differ, HostDiffer
 from changeover.kernels.program import checksummer
 from changeover.kernels.views import tensor_at
 from changeover.layout.records import itemsize
+from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.pages import starts_of
 
@@ -68,6 +69,7 @@ class Targets:
     def __init__(self, device: torch.device, copies: Sequence[Copy]) -> None:
         self.device, self.copies = device, copies
         self.elements, self.unit = int(starts_of(copies)[-1]), itemsize(copies[0].target.dtype)
+        self.nbytes = self.elements * self.unit
         self._summer = checksummer(device, copies, read_back=True)
         self._scatter: _Scatter = _HostScatter(device, copies)
         if _with_triton(device):
@@ -100,6 +102,12 @@ class Targets:
         """Into the host's memory."""
         matrix = _matrix(addresses, self.copies[number], self.device)
         return torch.empty(matrix.shape, dtype=matrix.dtype, device="cpu").copy_(matrix).view(-1)
+
+    def read_back(self, addresses: np.ndarray, devices: Devices, timeout: float) -> np.ndarray:
+        """Each part's checksum."""
+        self.start_checksums(addresses)
+        devices.wait(timeout)
+        return self.checksums()
 
     def start_checksums(self, addresses: np.ndarray) -> None:
         self._summer.bind(addresses, addresses)

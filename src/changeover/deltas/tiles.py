@@ -59,8 +59,9 @@ def mark(
     inside = tl.broadcast_to(row < rows, (_HEIGHT, _VECTOR))
     values = tl.load(source + (row * tl.load(entry + 2) + vector - row * columns) * _VECTOR + lane, inside, 0)
     new, index = _bits_of(values, TARGET, INTEGER), vector * _VECTOR + lane
-    changed = (new != tl.load(base + index, inside, 0)) & (index < tl.load(entry + 5).to(tl.int32))
-    bits = tl.sum(changed.to(tl.int32) << lane, axis=1)
+    bits = tl.sum((new != tl.load(base + index, inside, 0)).to(tl.int32) << lane, axis=1)
+    left = tl.load(entry + 5).to(tl.int32) - vectors * _VECTOR  # a packed copy's last vector may be partial
+    bits &= (1 << tl.minimum(tl.maximum(left, 0), _VECTOR)) - 1
     tl.store(marks + tile.to(tl.int64) * _HEIGHT + tl.arange(0, _HEIGHT), bits.to(tl.uint8))
     count = tl.sum(_ones(bits.to(tl.uint32)))
     tl.store(counts + tile, count)

@@ -32,12 +32,13 @@ def connect(
     nonfinite: Literal["warn", "refuse"] = "warn",
     leave_free: float | None = None,
     atomic: bool | Literal["host"] = False,
+    delta: bool | Literal["host"] = False,
 ) -> Link:
     """Link a trainer's `model` to its engines. Nothing moves until the first sync or rollout.
 
     With a process group initialised this is collective: each rank passes an engine that it holds, or None.
     Each engine is a replica of its own. `model`, `timeout`, `verify`, `nonfinite`, `ignore`, `route`,
-    `hf_config` and `staging_bytes` are those of `Sender`. For SGLang and vLLM, `frozen` is that of
+    `hf_config`, `staging_bytes` and `delta` are those of `Sender`. For SGLang and vLLM, `frozen` is that of
     `Receiver`, `in_flight` says what a sync does to running requests, and `keep_cache` lets prefixes that an
     older version computed be reused.
 
@@ -77,4 +78,5 @@ def connect(
         route=route,
         hf_config=hf_config,
         staging_bytes=staging_bytes,
+        delta=delta,
     )

@@ -16,6 +16,8 @@ from changeover.plan.routes import HOST, Lane
 from changeover.plan.stream import as_read
 from changeover.progress import progress
 
+DELTA = "delta"
+"""The name of their route."""
 PART_ELEMENTS = 1 << 21
 GPU_PAGE_BYTES, HOST_PAGE_BYTES = 1 << 30, 64 << 20
 K = TypeVar("K", bound=Hashable)

@@ -3,11 +3,13 @@
 from typing import Any
 
 from changeover.control import messages as m
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, MismatchError
 from changeover.plan.catalogue import Catalogue
 from changeover.plan.manifest import Manifest
+from changeover.plan.pages import DELTA
 from changeover.sync.destination import Destination, Landing
 from changeover.sync.engine_rank import EngineRank
+from changeover.sync.journal import Journal
 from changeover.sync.slots import Slot, Slots
 from changeover.transports.receive_executor import ReceiveExecutor
 
@@ -16,12 +18,15 @@ class AtomicRank(EngineRank):
     def __init__(self, on_host: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._on_host = on_host
-        self.slots: Slots | None = None
+        self.slots: Slots | Journal | None = None
+        self._kind: type[Slots | Journal] = Slots
         self.landed: Slot | None = None
         """It holds a whole version that has yet to be applied."""
         self.may_look = True
         """At the module, during a transfer. An engine that unpacks its weights for an update shows
         another."""
+        self.awake = True
+        """Whether the module's memory can be read during the next transfer."""
         self.unlearned: Manifest | None = None
         """What the last transfer failed for want of a recipe for."""
         self._manifest: Manifest | None = None
@@ -43,7 +48,8 @@ class AtomicRank(EngineRank):
             with self._devices.current():
                 self._devices.wait(self._timeout, all_streams=True)
                 slots.live = slots.read_out(destination.targets())
-            slots.live.version = version
+            if slots.live is not None:
+                slots.live.version = version
 
     def write(self, slot: Slot) -> None:
         """If it fails with `broken` set, the module is half written."""
@@ -91,14 +97,18 @@ class AtomicRank(EngineRank):
     def _trace(self, manifest: Manifest) -> Destination:
         destination, self._manifest = super()._trace(manifest), manifest
         with self._devices.current():
-            if self.slots is None or not self.slots.follow(destination):
+            if not isinstance(self.slots, self._kind) or not self.slots.follow(destination):
                 self.forget_plan()
                 self.slots = self.landed = None
-                self.slots = Slots(destination, self._on_host, self._timeout)
+                self.slots = self._kind(destination, self._on_host, self._timeout)
         return destination
 
     def _learn(self, catalogue: Catalogue) -> Destination:
-        if self._destination is None or not self._destination.suits(catalogue.manifest):
+        if len(kinds := {Journal if holder.route == DELTA else Slots for holder in catalogue.holders}) > 1:
+            raise MismatchError("only some trainer ranks send deltas; give delta= on all of them, or on none")
+        self._kind = kinds.pop()
+        suits = self._destination is not None and self._destination.suits(catalogue.manifest)
+        if self._destination is None or not suits or not isinstance(self.slots, self._kind):
             if not self.may_look:
                 self.unlearned = catalogue.manifest
                 raise ChangeoverError("its loader has to be traced first, while it is still; sync again")
@@ -127,8 +137,10 @@ class AtomicRank(EngineRank):
         assert slots is not None
         executor.acquire()
         slots.before = None
+        if isinstance(slots, Journal):
+            slots.awake = self.awake
         self._fetch(request, slots, executor)
-        slots.seal(slots.spare)
+        slots.seal()
 
     def _apply(self, destination: Destination, executor: ReceiveExecutor) -> None:
         executor.release()

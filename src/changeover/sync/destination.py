@@ -1,5 +1,6 @@
 """The engine's weights on this rank: their recipe, its proof, and the parts of a sync that aren't copies."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -53,31 +54,35 @@ class Reviewer(Protocol):
         tensors that can't go straight to the engine's memory, which the report counts as fallback."""
 
 
-class Landing(Protocol):
+class Landing(ABC):
     """Where a transfer puts the weights."""
 
     pieces: list[Piece]
     scales: list[Piece]
     buffers: list[Buffer]
 
-    def targets(self) -> np.ndarray: ...
+    @abstractmethod
+    def targets(self) -> np.ndarray:
+        """Every buffer's address for this sync."""
+
+    def nonfinite(self, suspects: Collection[str]) -> list[str]:
+        """Straight after the copies: those of these tensors that have a NaN or an infinity."""
+        found = set()
+        for piece in (*self.pieces, *self.scales) if suspects else ():
+            if piece.tensor in suspects and piece.tensor not in found and volume(piece.box):
+                progress()
+                device = self.buffers[piece.view.buffer].device
+                if not is_finite(tensor_at(self.targets(), piece.view, counts(piece.box), device)):
+                    found.add(piece.tensor)
+        return sorted(found)
 
 
-def nonfinite(landing: Landing, suspects: Collection[str]) -> list[str]:
-    """Straight after the copies: those of these tensors that have a NaN or an infinity."""
-    found = set()
-    for piece in (*landing.pieces, *landing.scales) if suspects else ():
-        if piece.tensor in suspects and piece.tensor not in found and volume(piece.box):
-            progress()
-            device = landing.buffers[piece.view.buffer].device
-            values = tensor_at(landing.targets(), piece.view, counts(piece.box), device)
-            values = values.half() if values.element_size() == 1 else values  # FP8 has no reductions
-            if values.is_floating_point() and not (values.max().isfinite() and values.min().isfinite()):
-                found.add(piece.tensor)
-    return sorted(found)
+def is_finite(values: torch.Tensor) -> bool:
+    values = values.half() if values.element_size() == 1 else values  # FP8 has no reductions
+    return not values.is_floating_point() or bool(values.max().isfinite() and values.min().isfinite())
 
 
-class Destination:
+class Destination(Landing):
     """Making one changes nothing in the module."""
 
     def __init__(
@@ -174,16 +179,19 @@ class Destination:
 
     def lasting(self) -> dict[str, list[Piece]]:
         """All the pieces of each tensor that nothing wipes out before the copies of a sync."""
-        filled = Extents()
-        for region, _ in self._recipe.fills:
-            filled.add(region)
-        pieces, wiped = defaultdict(list), set()
+        pieces, wiped = defaultdict(list), {piece.tensor for piece in self._wiped()}
         for piece in (*self.pieces, *self.scales):
             pieces[piece.tensor].append(piece)
-            assembled = piece.view.buffer >= len(self._inventory.buffers)
-            if assembled or filled.overlaps(Region(counts(piece.box), piece.view)):
-                wiped.add(piece.tensor)
         return {name: found for name, found in pieces.items() if name not in wiped}
+
+    def overwritten(self) -> set[int]:
+        """The buffers in which what the copies write is gone by the time that they write again."""
+        written = {piece.view.buffer for piece in (*self.pieces, *self.scales)}
+        computed = written.intersection(buffer for step in self._recipe.epilogue for buffer in step.writes)
+        return computed | {piece.view.buffer for piece in self._wiped()}
+
+    def storages(self) -> dict[int, torch.UntypedStorage]:
+        return self._inventory.storages()
 
     def holds(self) -> bool:
         """Whether the recipe is still right. Tensors may have moved."""
@@ -195,7 +203,6 @@ class Destination:
         return all(same_bytes(before, self._storage(buffer)) for buffer, before in self._consulted.items())
 
     def targets(self) -> np.ndarray:
-        """Every buffer's address for this sync."""
         if not self._specs:
             return self.addresses
         # New each time, because a loader may keep what it is given.
@@ -233,6 +240,15 @@ class Destination:
 
     def release(self) -> None:
         self._assembled = {}
+
+    def _wiped(self) -> Iterator[Piece]:
+        filled = Extents()
+        for region, _ in self._recipe.fills:
+            filled.add(region)
+        for piece in (*self.pieces, *self.scales):
+            assembled = piece.view.buffer >= len(self._inventory.buffers)
+            if assembled or filled.overlaps(Region(counts(piece.box), piece.view)):
+                yield piece
 
     def _sources(self) -> Sources:
         found: dict[int | None, Counter[str]] = {buffer: Counter() for buffer in self._rewritten}

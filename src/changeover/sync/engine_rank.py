@@ -9,6 +9,7 @@ from torch import nn
 from changeover.control import messages as m
 from changeover.control.address import Address
 from changeover.control.waits import PlanCut, Waits, out_of_turn
+from changeover.deltas.landing import DeltaLanding
 from changeover.errors import ChangeoverError, Fault, VerificationError, some
 from changeover.formats.base import Format
 from changeover.layout.inventory import Inventory
@@ -20,7 +21,7 @@ from changeover.plan.reads import Reader, plan_reads
 from changeover.plan.routes import HOST
 from changeover.progress import progress
 from changeover.sync import residence
-from changeover.sync.destination import Destination, Landing, nonfinite
+from changeover.sync.destination import Destination, Landing
 from changeover.sync.skipping import Held
 from changeover.tracing.sandbox import Loader
 from changeover.transports import imports
@@ -103,7 +104,9 @@ class EngineRank:
         sizes = [buffer.nbytes for buffer in landing.buffers]
         processes = {rank: one.process for rank, one in near.items()}
         place = self._address, self._waits, self._devices, request.plan, gpu, sizes
-        self._executor = ReceiveExecutor(Context(*place, reader=number, name=name, processes=processes))
+        journal = landing if isinstance(landing, DeltaLanding) else None
+        context = Context(*place, reader=number, name=name, processes=processes, journal=journal)
+        self._executor = ReceiveExecutor(context)
         return m.ReadPlan(
             sources=self._executor.pull(lanes, request.contacts),
             fed=fed,
@@ -172,7 +175,7 @@ class EngineRank:
 
     def _fetch(self, request: m.Transfer, landing: Landing, executor: ReceiveExecutor) -> None:
         executor.transfer(request.absent)
-        names = nonfinite(landing, {name for copy in executor.suspects for name in copy.tensors})
+        names = landing.nonfinite({name for copy in executor.suspects for name in copy.tensors})
         if names and self._finite_only:
             raise VerificationError(
                 f"{some(names)} has NaN or infinite values, from training that diverged or from a cast that "

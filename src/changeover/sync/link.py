@@ -32,7 +32,7 @@ from changeover.sync.timeline import Timeline
 from changeover.sync.trainer_group import RankStatus, TrainerGroup
 from changeover.sync.wording import TIMEOUT, reword
 
-_SETTINGS = ("ignore", "route", "frozen", "in_flight", "hf_config", "staging_bytes")
+_SETTINGS = ("ignore", "route", "frozen", "in_flight", "hf_config", "staging_bytes", "delta")
 _ASLEEP = "An engine that sleeps while the trainer runs has no version"
 
 
@@ -97,6 +97,10 @@ class Link:
             if atomic and self._hands_over:
                 raise ChangeoverError(
                     f"{_ASLEEP} to keep serving. Leave out either atomic=, or optimizer= and offload=."
+                )
+            if options.get("delta") and self._hands_over:
+                raise ChangeoverError(
+                    f"{_ASLEEP} to apply a delta to. Leave out either delta=, or optimizer= and offload=."
                 )
             if room is not None and not self._hands_over:
                 raise ChangeoverError("leave_free is for a hand-over. Give optimizer= or offload= too.")

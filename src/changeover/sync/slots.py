@@ -20,19 +20,25 @@ from changeover.memory.chunk import round_up
 from changeover.memory.devices import Devices, identify
 from changeover.memory.pinned import Pinned
 from changeover.plan.copies import Copy, copies_of, merge
-from changeover.sync.destination import Destination
+from changeover.sync.destination import Destination, Landing
+
+
+@dataclass(eq=False, kw_only=True)
+class Slot:
+    """What can make the module one version."""
+
+    version: int | None = None
+    """None also stands for the weights that the module began with."""
 
 
 @dataclass(eq=False)
-class Slot:
+class _Spare(Slot):
     addresses: np.ndarray
     memory: list[object]
-    version: int | None = None
-    """None also stands for the weights that the module began with."""
     sums: list[np.ndarray] = field(default_factory=list)
 
 
-class Slots:
+class Slots(Landing):
     """They are laid out as the module was when they were made."""
 
     def __init__(self, destination: Destination, on_host: bool, timeout: float) -> None:
@@ -46,7 +52,7 @@ class Slots:
         self.follow(destination)
 
     @property
-    def spare(self) -> Slot:
+    def spare(self) -> _Spare:
         return self._slots[self.live is self._slots[0]]
 
     def targets(self) -> np.ndarray:
@@ -72,10 +78,14 @@ class Slots:
             self._checkers = [checksummer(device, found, read_back=True) for device, found in merged.items()]
             for slot in self._slots:
                 if slot.sums:
-                    self.seal(slot)
+                    self._seal(slot)
         return True
 
-    def seal(self, slot: Slot) -> None:
+    def seal(self) -> None:
+        """Once a version has arrived."""
+        self._seal(self.spare)
+
+    def _seal(self, slot: _Spare) -> None:
         """Take note of what it holds, so that damage while it waits can't reach the engine unseen."""
         slot.sums = self._sum(self._summers, slot.addresses)
 
@@ -86,10 +96,11 @@ class Slots:
             program = copier(device, [[replace(c, source=c.target, target=c.source) for c in copies]])
             program.bind(sources, slot.addresses)
             program.run(0)
-        self.seal(slot)
+        self._seal(slot)
         return slot
 
     def write(self, slot: Slot, targets: np.ndarray) -> None:
+        assert isinstance(slot, _Spare)
         for program in self._writers:
             program.bind(slot.addresses, targets)
             program.run(0)
@@ -109,12 +120,12 @@ class Slots:
         return [program.checksums() for program in programs]
 
     @staticmethod
-    def _all(holder: "Destination | Slots") -> list[Piece]:
+    def _all(holder: Landing) -> list[Piece]:
         return [piece for piece in (*holder.pieces, *holder.scales) if volume(piece.box)]
 
-    def _allocate(self, on_host: bool) -> Slot:
+    def _allocate(self, on_host: bool) -> _Spare:
         slot, used = (
-            Slot(np.zeros(len(self.buffers), dtype=np.int64), []),
+            _Spare(np.zeros(len(self.buffers), dtype=np.int64), []),
             {p.view.buffer for p in self._all(self)},
         )
         for device in self._devices.names:

@@ -11,6 +11,7 @@ from msgspec import msgpack
 from changeover.control import messages as m
 from changeover.control.address import Address
 from changeover.control.waits import PlanCut, Waits, out_of_turn
+from changeover.deltas.bases import Bases
 from changeover.errors import ChangeoverError, Fault, VerificationError
 from changeover.layout.records import Layout
 from changeover.memory.chunk import Chunk, chunks_at
@@ -49,6 +50,7 @@ class TrainerRank:
         self._workspace: Workspace | None = None
         self._digests: Digests | None = None
         self._steady = Steady()
+        self._bases = Bases(settings.base == "host", settings.staging_bytes) if settings.base else None
         self._addresses = np.zeros(0, dtype=np.int64)
         self._devices = Devices(())
         self._exports = Exports()
@@ -139,7 +141,7 @@ class TrainerRank:
         self._forget_plan()
         while self._probes:
             self._probes.popitem()[1][0].close()
-        self._shards = self._workspace = self._digests = self._samples = None
+        self._shards = self._workspace = self._digests = self._samples = self._bases = None
         self._exports = Exports()
         if self.captures:
             self._model.model.clear()
@@ -274,7 +276,7 @@ class TrainerRank:
         if request.digest != self._digest:
             raise ChangeoverError("its layout was damaged on the way to trainer rank 0; sync again")
         place = self._address, self._waits, self._devices, request.plan, self._gpu(), workspace.sizes()
-        self._executor = SendExecutor(Context(*place, exports=self._exports))
+        self._executor = SendExecutor(Context(*place, bases=self._bases, exports=self._exports))
         lost = self._executor.listen(request)
         self._admit(self._executor)
         return m.Done(lost)

@@ -16,6 +16,7 @@ from changeover.control.event_loop import Connection
 from changeover.control.messages import PROTOCOL, Arrange, Contact, Hello, Keys, Lost, Message, Schedule
 from changeover.control.waits import Task, Waits
 from changeover.deltas.bases import Bases
+from changeover.deltas.landing import DeltaLanding
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.routes import Lane, Route
@@ -48,6 +49,8 @@ class Context:
     name: str = ""
     processes: Mapping[int, str] = field(default_factory=dict)
     """Of an engine rank: its number and name, and the process of each trainer rank on its host."""
+    journal: DeltaLanding | None = None
+    """Of an atomic engine rank: it takes the deltas, in place of the weights."""
 
     def call(
         self, topic: str, node: int, name: str, contact: Contact, *, local: bool = False
@@ -121,8 +124,10 @@ class Sending(Half):
 
 
 class Receiving(Half):
-    suspects: Sequence[Copy] = ()
-    """If it verifies by itself: the copies that may have written a NaN or an infinity in the last step."""
+    @property
+    def suspects(self) -> list[Copy]:
+        """If it verifies by itself: the copies that may have written a NaN or an infinity just now."""
+        return []
 
     def wire_bytes(self) -> int:
         """What the last step brought it over a network."""

@@ -26,6 +26,7 @@ class AtomicUpdates:
         return self._rank.unlearned is not None
 
     def prefetch(self) -> None:
+        self._rank.awake = self._guard.weights_awake
         self._prefetcher.start()
 
     def stop(self) -> BaseException | None:

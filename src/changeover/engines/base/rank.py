@@ -72,6 +72,8 @@ class Rank:
         """With `keep_weights`, the engine itself is to keep their values on the host."""
         adapter, tags = self.adapter, self.tags(given)
         kept = keep_weights or adapter.keeps_weights
+        if WEIGHTS in tags and self._updates is not None:
+            self._updates.stop()  # a prefetch of deltas reads the weights
         if WEIGHTS in tags and self.guard.weights_awake and not kept:
             adapter.together(lambda: adapter.static.keep(self._frozen))
             self._lost = list(dict.fromkeys(self._lost + adapter.static.dropped))

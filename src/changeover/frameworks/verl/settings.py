@@ -14,7 +14,7 @@ from changeover.memory.room import Room
 
 _OPTIONS = "actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.changeover"
 SPELLINGS = {
-    name: f"+{_OPTIONS}.{name}={{}}" for name in ("timeout", "ignore", "frozen", "route", "atomic")
+    name: f"+{_OPTIONS}.{name}={{}}" for name in ("timeout", "ignore", "frozen", "route", "atomic", "delta")
 } | {"staging_bytes": "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes"}
 """How a job sets what `connect` takes."""
 
@@ -27,9 +27,10 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     nonfinite: Literal["warn", "refuse"] = "warn"
     leave_free: float | None = None
     atomic: bool | Literal["host"] = False
+    delta: bool | Literal["host"] = False
     ignore: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
-    route: Literal["direct", "staged", "network"] | None = None
+    route: Literal["direct", "staged", "network", "nixl"] | None = None
     offload: Literal["changeover", "verl"] = "changeover"
 
 

@@ -53,12 +53,14 @@ class Worker:
             self._atomic[name] = [(url, server) for holder, url, server in servers if holder == rank]
         if colocated and settings.sleeps:
             self._hands_over[name] = OnDemand(self._actor.model, self._parts, self._others, options.timeout)
+        delta = not colocated and options.delta
         self._links[name] = connect(
             self._actor.model,
             engines or None,
             offload=self._hands_over.get(name),
             timeout=options.timeout,
             atomic=atomic,
+            delta=delta,
             # verl's clients go on with an aborted request, and so know which step made which tokens.
             in_flight="abort" if atomic else "drain",
             verify=options.verify,
@@ -66,7 +68,7 @@ class Worker:
             ignore=options.ignore,
             frozen=options.frozen,
             # A mapping would keep the memory that verl's functions free.
-            route=options.route or ("staged" if self._parts.moved_by_verl else None),
+            route=options.route or ("staged" if self._parts.moved_by_verl and not delta else None),
             hf_config=self._actor.hf_config,
             address=address,
             staging_bytes=settings.staging_bytes,

@@ -1,0 +1,83 @@
+"""Where an engine rank puts the deltas that arrive."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from changeover.deltas.coding import decode, tensor_of
+from changeover.deltas.page import Targets
+from changeover.memory.devices import Devices
+from changeover.plan.copies import Copy
+
+
+class DeltaLanding(ABC):
+    """A step calls `begin`. Then each page gets its patches, the parts that come whole, and `checksums`.
+    Parts that turn out wrong come whole after that, and their page's `checksums` is called again."""
+
+    def bind(self, addresses: np.ndarray) -> None:  # noqa: B027
+        """Where the engine's buffers are."""
+
+    @abstractmethod
+    def begin(self, pages: Sequence[Targets]) -> list[np.ndarray]:
+        """The checksum of what each part holds."""
+
+    @abstractmethod
+    def patch(self, page: Targets, data: bytes) -> None: ...
+
+    @abstractmethod
+    def replace(self, page: Targets, number: int, data: bytes) -> None: ...
+
+    @abstractmethod
+    def checksums(self, page: Targets) -> np.ndarray:
+        """Read back, with all that has arrived."""
+
+    @abstractmethod
+    def suspects(self, page: Targets) -> list[Copy]:
+        """After `checksums`: the parts that may have a NaN or an infinity."""
+
+
+class InPlace(DeltaLanding):
+    """Straight into the engine's weights, which are their own base.
+
+    They usually hold what the last step left, and reading them to make sure would double the work. If they
+    don't, the read-back shows it and the part comes whole. From then on they are read first, until they have
+    once been found as they were left.
+    """
+
+    def __init__(self, devices: Devices, timeout: float) -> None:
+        self._devices, self._timeout = devices, timeout
+        self._left: dict[Targets, np.ndarray] = {}
+        self._trusted: set[Targets] = set()
+        self._checked: set[Targets] = set()
+
+    def bind(self, addresses: np.ndarray) -> None:
+        self._addresses = addresses
+
+    def begin(self, pages: Sequence[Targets]) -> list[np.ndarray]:
+        for page in pages:
+            if page not in self._trusted:
+                before, now = self._left.get(page), self._read(page)
+                if before is None or np.array_equal(before, now):
+                    self._trusted.add(page)
+        self._checked.clear()
+        return [self._left[page] for page in pages]
+
+    def patch(self, page: Targets, data: bytes) -> None:
+        page.add(self._addresses, *decode(data, page.elements, page.unit, page.device))
+
+    def replace(self, page: Targets, number: int, data: bytes) -> None:
+        page.write_whole(self._addresses, number, tensor_of(data))
+
+    def checksums(self, page: Targets) -> np.ndarray:
+        if page in self._checked:
+            self._trusted.discard(page)
+        self._checked.add(page)
+        return self._read(page)
+
+    def suspects(self, page: Targets) -> list[Copy]:
+        return page.suspects
+
+    def _read(self, page: Targets) -> np.ndarray:
+        self._left[page] = page.read_back(self._addresses, self._devices, self._timeout)
+        return self._left[page]
