@@ -55,6 +55,7 @@ def _slots(streams: Sequence[Stream], budgets: Sequence[int | None]) -> list[int
     load: Counter[int] = Counter()
     count: Counter[int] = Counter()
     on_gpu = {node for stream in streams if stream.medium == "gpu" for node in (stream.rank, stream.gateway)}
+    feeding = {node for stream in streams if stream.fed for node in (stream.rank, stream.gateway)}
     for stream in streams:
         for node in {stream.rank, stream.gateway}:
             load[node] += stream.nbytes
@@ -62,7 +63,9 @@ def _slots(streams: Sequence[Stream], budgets: Sequence[int | None]) -> list[int
     least, spare = min(filter(None, budgets), default=None), {}
     for node in load:
         most = GPU_RING_BYTES if node in on_gpu else HOST_RING_BYTES
-        budget = (budgets[node] if node < len(budgets) else least) or default_budget(load[node], most)
+        # A round over gloo costs each member about as much as copying 10 MB does, so it has few of them.
+        default = most if node in feeding and node not in on_gpu else default_budget(load[node], most)
+        budget = (budgets[node] if node < len(budgets) else least) or default
         # Every stream needs one aligned unit, however short it is. The rest is divided.
         spare[node] = max(budget // SLOTS - ALIGNMENT * count[node], 0)
 
