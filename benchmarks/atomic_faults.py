@@ -1,6 +1,6 @@
 """The rounds of `benchmarks.faults --atomic`: faults on the trainer's side of an atomic link, or in transit.
 
-Two trainer ranks each hold one TP2 engine. On the network route, each of the four has a namespace of its own.
+Two trainer ranks each hold one TP2 engine. Over a network, each of the four has a namespace of its own.
 The engines are never restarted, and end the run if they would ever refuse a request or serve a wrong byte.
 """
 
@@ -21,17 +21,20 @@ from torch.distributed.tensor import DTensor, Shard
 
 import changeover
 from benchmarks.tripwire import Tripwire
-from benchmarks.watched_engine import Remote, serve
+from benchmarks.watched_engine import Remote, serve, weights_of
 from changeover.control.frames import FrameSocket
+from changeover.deltas import sources
 from changeover.transports.communicator import Communicator
-from tests.lanes.cluster.jobs import SPEC
 from tests.support.hosts import Cluster
 from tests.support.processes import context
-from tests.support.weights import checkpoint, overwrite, poison
+from tests.support.weights import overwrite, poison
 
 TIMEOUT, PATIENCE, PORT = 1, 90, 7800
 ANYWHERE = ("kill", "stop", "flip in the snapshot", "flip in a message")
-FAULTS = {"network": ("kill", "stop", "cut", "cut", "flip on the wire", *ANYWHERE)}
+FAULTS = {
+    "network": ("kill", "stop", "cut", "cut", "flip on the wire", *ANYWHERE),
+    "delta": ("kill", "cut", "cut", "flip in a patch", "flip in a patch", *ANYWHERE),
+}
 
 
 class Flipper:
@@ -39,7 +42,7 @@ class Flipper:
 
     def __init__(self, rng):
         self._rng, self.due, self.done = rng, None, False
-        write, start = FrameSocket.write, Communicator.start
+        write, start, encode = FrameSocket.write, Communicator.start, sources.encode
 
         def damaged_write(sock, data, *rest):
             if self._take("flip in a message"):
@@ -51,7 +54,13 @@ class Flipper:
                 self.flip(rng.choice(transfers).tensor)
             return start(group, transfers)
 
-        FrameSocket.write, Communicator.start = damaged_write, damaged_start
+        def damaged_encode(changes):
+            data = bytearray(encode(changes))
+            if self._take("flip in a patch"):
+                self.flip(data)
+            return bytes(data)
+
+        FrameSocket.write, Communicator.start, sources.encode = damaged_write, damaged_start, damaged_encode
 
     def flip(self, memory):
         memory[self._rng.randrange(len(memory))] ^= 1 << self._rng.randrange(8)
@@ -72,7 +81,8 @@ def train(pipe, rank, hosts, route, rendezvous, seed):
     mesh, flipper = init_device_mesh("cpu", (2,)), Flipper(random.Random(seed))
 
     def shards(version):
-        own = {name: whole.chunk(2)[rank].clone() for name, whole in checkpoint(SPEC, version).items()}
+        wholes = weights_of(version, route == "delta")
+        own = {name: whole.chunk(2)[rank].clone() for name, whole in wholes.items()}
         return {name: DTensor.from_local(shard, mesh, [Shard(0)]) for name, shard in own.items()}
 
     def trip(fault):
@@ -87,7 +97,9 @@ def train(pipe, rank, hosts, route, rendezvous, seed):
 
     wire, weights = Tripwire(trip), shards(0)
     engine = Remote(f"engine {rank}", (hosts[2 + rank].ip, PORT + rank), wire.point)
-    options = {"timeout": TIMEOUT, "route": route, "staging_bytes": 16384}
+    options = {"timeout": TIMEOUT, "staging_bytes": 16384} | (
+        {"delta": True} if route == "delta" else {"route": route}
+    )
     link = changeover.connect(weights, engine, atomic=True, address=f"tcp://{hosts[0].ip}:0", **options)
     pipe.send(None)
     while pipe.poll(10 * PATIENCE):
@@ -130,9 +142,9 @@ def end(workers):
 class Job:
     def __init__(self, folder, cluster, route, rng):
         self._folder, self._route, self._rng, self._cable = folder, route, rng, cluster.cable()
-        self._hosts = cluster.hosts if route == "network" else 4 * cluster.hosts[:1]
+        self._hosts = cluster.hosts if route in FAULTS else 4 * cluster.hosts[:1]
         self.trainers, self.version, self.serving, self.points = [], 0, [0, 0], [0, 0]
-        self.engines = [spawn(serve, self._hosts[2 + n], PORT + n) for n in range(2)]
+        self.engines = [spawn(serve, self._hosts[2 + n], PORT + n, route == "delta") for n in range(2)]
         for n, (_, pipe) in enumerate(self.engines):
             heard(pipe, f"engine {n}")
 

@@ -167,10 +167,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--atomic", action="store_true")
     parser.add_argument("--route", choices=SHARES, help="run only this route's share of the rounds")
+    parser.add_argument("--delta", action="store_true", help="as --atomic, with deltas in every round")
     args = parser.parse_args()
-    for route in [args.route] if args.route else SHARES:
-        rounds, samples = args.rounds // SHARES[route], []
-        if args.atomic:
+    for route in ["delta"] if args.delta else [args.route] if args.route else SHARES:
+        rounds, samples = args.rounds // SHARES.get(route, 1), []
+        if args.atomic or args.delta:
             counts = atomic_faults.endure(atomic_faults.draw(rounds, route, args.seed), route, args.seed)
         else:
             counts, samples = endure(rounds, route, args.seed)

@@ -17,6 +17,7 @@ from changeover.engines.base.messages import decode_answers, decode_command, enc
 from changeover.engines.base.rank import Rank
 from changeover.engines.base.static import StaticState
 from tests.lanes.cluster.jobs import SPEC, Sliced
+from tests.support.deltas import nudge
 from tests.support.weights import addresses, assert_same, checkpoint, loaded, snapshot
 
 TP, PASS_SECONDS, REQUEST_SECONDS = 2, 0.05, 5
@@ -44,18 +45,26 @@ class Shard(EngineAdapter):
     resume = release
 
 
+def weights_of(version, sparse):
+    """If `sparse`, two versions differ in a few elements of each matrix, and in all of the norm."""
+    weights = checkpoint(SPEC, version)
+    for name in ("up", "down") if sparse and version else ():
+        nudge(weights[name].copy_(checkpoint(SPEC, 0)[name]), 0.01, version)
+    return weights
+
+
 @lru_cache(4)
-def expected(rank, version):
-    return snapshot(loaded(Sliced(rank, TP), checkpoint(SPEC, version)))
+def expected(rank, version, sparse):
+    return snapshot(loaded(Sliced(rank, TP), weights_of(version, sparse)))
 
 
-def forward(gate, shards):
+def forward(gate, shards, sparse):
     """The version that a request would get now. It raises if that isn't a whole one."""
     assert gate.admission.refusal is None, gate.admission.refusal
     versions = [shard.own.guard.version for shard in shards]
     assert len(set(versions)) == 1, f"its ranks are at {versions}"
     for shard in shards:
-        assert_same(shard.module, expected(shard.rank, versions[0]))
+        assert_same(shard.module, expected(shard.rank, versions[0], sparse))
         assert addresses(shard.module) == shard.places
     return versions[0]
 
@@ -64,7 +73,7 @@ def read_all(sock):
     return b"".join(iter(lambda: sock.recv(1 << 16), b"")).decode()
 
 
-def serve(pipe, host, port):
+def serve(pipe, host, port, sparse):
     """Commands come over TCP, between passes. Each word on `pipe` is answered with the version."""
     host.enter()
     logging.disable(logging.WARNING)
@@ -85,7 +94,7 @@ def serve(pipe, host, port):
                         answers = []
                         gate.submit(decode_command(request), ask, answers.extend)
                         caller.sendall(encode(answers).encode())
-            version = forward(gate, shards)
+            version = forward(gate, shards, sparse)
             if pipe in ready:
                 pipe.recv(), pipe.send(version)
 

@@ -1,4 +1,6 @@
-"""The same atomic syncs and rollbacks for any live engine that started on version 0's files."""
+"""The same atomic syncs, rollbacks and deltas for any live engine that started on version 0's files."""
+
+import torch
 
 import changeover
 
@@ -23,3 +25,32 @@ def check_rollbacks(engine, model_of, observe, atomic=True, device="cpu"):
         assert sync(2) == second
         link.rollback()
         assert observe() == fresh
+
+
+def check_deltas(engine, model_of, observe, device="cpu"):
+    """Deltas lead away from version 0 and back to it. Returns the share of the bytes that they cost, without
+    `atomic` and with it."""
+    fresh, model, shares = observe(), model_of(0).to(device), []
+
+    def sync(seed):
+        model.load_state_dict(model_of(0).state_dict())
+        generator = torch.Generator().manual_seed(seed)
+        for parameter in model.parameters() if seed else ():
+            parameter.data[torch.rand(parameter.shape, generator=generator) < 0.01] *= -1  # no scale changes
+        report = link.sync()
+        return observe(), report.wire_bytes / report.bytes
+
+    for atomic in (False, True):
+        with changeover.connect(model, engine, atomic=atomic, delta=True, timeout=120) as link:
+            first, second = sync(1)[0], sync(2)[0]
+            assert fresh != first != second != fresh
+            if atomic:
+                link.rollback()
+                assert observe() == first == sync(1)[0]
+            (back, share), again = sync(0), sync(2)[0]
+            assert (back, again) == (fresh, second)
+            link.rollback() if atomic else sync(0)
+            assert observe() == fresh
+            shares.append(share)
+    print(f"\ndeltas cost {shares[0]:.1%} of the bytes, and {shares[1]:.1%} with atomic=True")
+    return shares

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import changeover
-from tests.lanes.rollbacks import check_rollbacks
+from tests.lanes.rollbacks import check_deltas, check_rollbacks
 from tests.lanes.sglang.engines import in_process, outputs, probe, saved, tiny
 from tests.lanes.sweep.fp8 import BlockFP8
 from tests.support.processes import fails
@@ -19,6 +19,9 @@ def test_rollback_is_exact(model_type, tmp_path):
     with in_process(saved(model_of(0), tmp_path)) as engine:
         for atomic in (True, "host"):
             check_rollbacks(engine, model_of, lambda: (outputs(engine), probe(engine, "everything")), atomic)
+        assert (
+            check_deltas(engine, model_of, lambda: (outputs(engine), probe(engine, "everything")))[1] < 0.03
+        )
 
 
 @pytest.mark.parametrize("case", [BlockFP8("qwen3_moe"), BlockFP8("deepseek_v3", {"moe_layer_freq": 1})])
@@ -26,6 +29,7 @@ def test_rollback_of_fp8_is_exact(case, tmp_path):
     """Its experts have no kernel on a CPU, so it is judged by its bytes."""
     with in_process(saved(case.model(0), tmp_path)) as engine:
         check_rollbacks(engine, case.model, lambda: probe(engine, "everything"))
+        assert check_deltas(engine, case.model, lambda: probe(engine, "everything"))[1] < 0.05
 
 
 def test_every_rank_goes_back_if_one_fails_to_apply(tmp_path):

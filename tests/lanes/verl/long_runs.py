@@ -147,6 +147,19 @@ def test_atomic(tmp_path):
     assert steps[-1]["training/off_policy/trajectory_staleness/max"] <= 4
 
 
+def test_delta(tmp_path):
+    """At a learning rate at which most weights keep their bfloat16 values."""
+    job = (
+        USUAL | SEPARATE | jobs.tiny_inputs(tmp_path) | {f"{ACTOR}.optim.lr": 1e-6, f"{OPTIONS}.delta": True}
+    )
+    steps = train(tmp_path, job | {"actor_rollout_ref.hybrid_engine": False}, VERL_LOGGING_LEVEL="WARN")
+    assert all(step["training/rollout_probs_diff_max"] < 0.02 for step in steps)
+    sent = [
+        step["changeover/separate/wire_bytes"] / step["changeover/separate/bytes/delta"] for step in steps
+    ]
+    assert 0 < max(sent) < 0.1, sent
+
+
 def test_vllm_separate(tmp_path):
     job = SMALL | FSDP2 | VLLM | CHANGEOVER | SEPARATE | ASYNCHRONOUS | jobs.tiny_inputs(tmp_path)
     job |= {"actor_rollout_ref.hybrid_engine": False, f"{OPTIONS}.offload": "verl"}

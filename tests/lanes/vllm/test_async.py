@@ -6,7 +6,7 @@ import pytest
 import vllm
 
 import changeover
-from tests.lanes.rollbacks import check_rollbacks
+from tests.lanes.rollbacks import check_deltas, check_rollbacks
 from tests.lanes.sweep.fp8 import BlockFP8
 from tests.lanes.versions import MODES, Answer, check_tokens, check_versions, weights_of
 from tests.lanes.vllm import engines, models
@@ -37,11 +37,12 @@ def ask(server, prompt, tokens, **more):
 
 
 @pytest.mark.short
-def test_rollback_of_a_dense_model_is_exact(dense_server):
+def test_rollbacks_and_deltas_of_a_dense_model_are_exact(dense_server):
     with changeover.connect(dense(0), dense_server.url) as link:
         link.sync()
     assert engines.answers(dense_server) == dense_server.fresh
     check_rollbacks(dense_server.url, dense, partial(engines.answers, dense_server), "host")
+    assert check_deltas(dense_server.url, dense, partial(engines.answers, dense_server))[1] < 0.03
 
 
 @pytest.mark.parametrize(
@@ -117,4 +118,9 @@ def test_rollback_restores_what_the_engine_derives(kind, tmp_path):
     model_of(0).save_pretrained(tmp_path)
     models.text_processor(kind).save_pretrained(tmp_path)
     with engines.llm(str(tmp_path)) as llm:
-        check_rollbacks(llm, model_of, lambda: (engines.answers(llm), engines.probe(llm, "probe_digests")))
+
+        def observe():
+            return engines.answers(llm), engines.probe(llm, "probe_digests")
+
+        check_rollbacks(llm, model_of, observe)
+        assert check_deltas(llm, model_of, observe)[1] < 0.05

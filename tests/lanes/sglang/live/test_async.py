@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.lanes.rollbacks import check_rollbacks
+from tests.lanes.rollbacks import check_deltas, check_rollbacks
 from tests.lanes.sglang.engines import essence, outputs, request, tiny
 from tests.lanes.versions import MODES, Answer, check_versions
 
@@ -17,6 +17,12 @@ def test_rollback_is_exact(live, form):
     engine = getattr(live, form)
     assert outputs(engine) == live.fresh[0]
     check_rollbacks(getattr(engine, "url", engine), dense, lambda: outputs(engine))
+
+
+@pytest.mark.short
+def test_deltas_are_exact_and_small(live):
+    assert outputs(live.server) == live.fresh[0]
+    assert max(check_deltas(live.url, dense, lambda: outputs(live.server))) < 0.03
 
 
 @pytest.mark.parametrize(
