@@ -25,6 +25,7 @@ ORDER = [
     "sources",
     "control",
     "transports",
+    "store",
     "sync",
     "engines",
     "frameworks",

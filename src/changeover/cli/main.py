@@ -9,6 +9,7 @@ from changeover.cli.doctor.command import doctor
 from changeover.cli.grpo.command import grpo
 from changeover.cli.plan.command import plan
 from changeover.cli.push.command import push
+from changeover.cli.store.command import export, versions
 from changeover.errors import ChangeoverError
 
 app = typer.Typer(
@@ -20,6 +21,8 @@ app = typer.Typer(
 )
 app.command()(grpo)
 app.command()(push)
+app.command()(versions)
+app.command()(export)
 app.command()(plan)
 app.command()(bench)
 app.command()(doctor)

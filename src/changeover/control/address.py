@@ -33,6 +33,16 @@ def is_tcp(address: object) -> bool:
     return isinstance(address, str) and address[:6].lower() == "tcp://"
 
 
+def is_store(address: object) -> bool:
+    return isinstance(address, str) and address.lower().startswith(("s3://", "file://"))
+
+
+def shown(address: object) -> str:
+    """For an error about it. A URL may have been given a password or a signature."""
+    text = re.sub(r"(?s)://.*@", "://...@", repr(address))
+    return re.sub(r"(?s)(://[^?#]*[?#]).*(.)", r"\1...\2", text)[:200]
+
+
 def this_host() -> str:
     """The same for processes that can pass each other descriptors through an abstract Unix socket."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -249,7 +259,7 @@ def split(address: str, least_port: int) -> tuple[str, int]:
         if plain and url.port is not None and url.port >= least_port:
             return url.hostname or _LOOPBACK, url.port
     raise ChangeoverError(
-        f"the address is {address!r:.200}; write tcp://HOST:PORT, with a port from {least_port} to 65535"
+        f"the address is {shown(address)}; write tcp://HOST:PORT, with a port from {least_port} to 65535"
     )
 
 
@@ -273,6 +283,7 @@ def address_of(address: str | os.PathLike[str], timeout: float, token: str | Non
         return Tcp(str(address), timeout, token)
     if not isinstance(address, str | os.PathLike) or not os.fspath(address) or "://" in os.fspath(address):
         raise ChangeoverError(
-            f"the address is {address!r:.200}; give the path of a directory, or tcp://HOST:PORT"
+            f"the address is {shown(address)}; give the path of a directory, or tcp://HOST:PORT, or a store "
+            "as s3://BUCKET/FOLDER or file:///FOLDER"
         )
     return Directory(address, timeout, token)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 
 from changeover.control import sockets
-from changeover.control.address import TOKEN, cannot_listen, is_tcp, join, resolve, split
+from changeover.control.address import TOKEN, cannot_listen, is_store, is_tcp, join, resolve, shown, split
 from changeover.control.janitor import Janitor
-from changeover.errors import ChangeoverError
+from changeover.errors import ChangeoverError, UnsupportedError
 
 
 def _remove(directory: str, janitor: Janitor, owner: int) -> None:
@@ -25,8 +25,13 @@ def reserve(address: str | None, token: str | None) -> tuple[str, str | None, Ca
     if address is None:
         directory = tempfile.mkdtemp(prefix="changeover-")
         return directory, None, partial(_remove, directory, Janitor(directory), os.getpid())
+    if is_store(address):
+        raise UnsupportedError(
+            "connect drives its engines, so its address can't be a store. Publish there with a Sender, and "
+            "give the engines a Receiver each, or run `changeover push STORE --follow --to URL...`."
+        )
     if not is_tcp(address):
-        raise ChangeoverError(f"The address is {address!r:.200}. Give tcp://HOST:PORT, or none on one host.")
+        raise ChangeoverError(f"The address is {shown(address)}. Give tcp://HOST:PORT, or none on one host.")
     if token is not None and not (isinstance(token, str) and token):
         raise ChangeoverError("The token must be text that isn't empty. Leave it out to have one made.")
     host, port = split(address, least_port=0)

@@ -1,5 +1,6 @@
 """What Sender and Receiver have in common: one call at a time, its status and report, and closing."""
 
+import dataclasses
 import logging
 import os
 import threading
@@ -13,11 +14,13 @@ import torch.distributed as dist
 
 from changeover.control.address import Address
 from changeover.control.messages import Message, Written
+from changeover.control.session import Answer
 from changeover.control.status import Status
 from changeover.control.waits import PeerError, Waits, fault_of
 from changeover.errors import ChangeoverError, Fault, some
 from changeover.interrupts import held
 from changeover.progress import reported_to
+from changeover.store.objects import Store
 from changeover.sync.report import Report
 from changeover.sync.timeline import Timeline
 
@@ -26,8 +29,6 @@ _log = logging.getLogger("changeover")
 
 class Rank(Protocol):
     """This rank's own part in a sync."""
-
-    def answer(self, request: Message) -> Message: ...
 
     def abandon(self, fault: Fault) -> None: ...
 
@@ -54,16 +55,19 @@ def _release(pid: int, steps: tuple[Callable[[], None], ...]) -> None:
 
 
 class Endpoint:
-    def __init__(self, address: Address, waits: Waits, own: Rank) -> None:
-        self._loop, self._waits, self._own = address.loop, waits, own
+    def __init__(self, address: Address, waits: Waits, own: Rank, *closers: Callable[[], None]) -> None:
+        self._address, self._loop, self._waits, self._own = address, address.loop, waits, own
         self._busy, self._timeline = threading.Lock(), Timeline()
         self._nonfinite: set[str] = set()
         """At the last sync. A model may have infinities by design, and is then warned of once."""
-        self._finalizer = weakref.finalize(self, _release, os.getpid(), (address.close, own.close))
+        self._finalizer = weakref.finalize(self, _release, os.getpid(), (address.close, own.close, *closers))
 
     def status(self) -> Status:
         """The phase that this rank is in, how far it has got, and whom it is waiting for. For any thread."""
-        return self._waits.status()
+        status, store = self._waits.status(), self._address
+        if isinstance(store, Store) and status.phase in ("fetch", "copy"):
+            return dataclasses.replace(status, done_bytes=store.done_bytes, total_bytes=store.total_bytes)
+        return status
 
     def close(self) -> None:
         """Let go of every connection, mapping and buffer. Closing twice is harmless."""
@@ -85,11 +89,17 @@ class Endpoint:
     def _serves(self, fault: Fault) -> bool | None:
         return fault.engine_serves
 
-    def _answer(self, request: Message) -> Message:
-        if request.phase is not None:
-            self._timeline.follow(request.phase)
-            self._waits.begin(request.phase)
-        return self._own.answer(request)
+    def _begin(self, phase: str) -> None:
+        self._timeline.follow(phase)
+        self._waits.begin(phase)
+
+    def _answering(self, answer: Answer) -> Answer:
+        def in_phase(request: Message) -> Message:
+            if request.phase is not None:
+                self._begin(request.phase)
+            return answer(request)
+
+        return in_phase
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from changeover.arguments import patterns, place_of_copy, seconds, whole_number
-from changeover.control.address import address_of
+from changeover.control.address import address_of, is_store
 from changeover.control.messages import MAX_RANKS, PROTOCOL, Commit, Committed, Failed, Hello, Ready
 from changeover.control.participant import Participant
 from changeover.control.waits import Waits, fault_of
@@ -21,12 +21,17 @@ from changeover.formats.base import format_named
 from changeover.interrupts import held
 from changeover.layout.inventory import unwrap
 from changeover.memory.devices import aside
+from changeover.store.objects import Store
+from changeover.store.team import Team
 from changeover.sync.atomic_rank import AtomicRank
 from changeover.sync.endpoint import Endpoint, process_group
 from changeover.sync.engine_rank import EngineRank
 from changeover.sync.report import Report
 from changeover.sync.slots import Slot
+from changeover.sync.subscriber import Subscriber
 from changeover.tracing.sandbox import Loader
+
+_TIMEOUT = "Receiver(timeout=...)"
 
 
 class Receiver(Endpoint):
@@ -76,7 +81,12 @@ class Receiver(Endpoint):
             raise ChangeoverError(f"replica is {replica!r:.80}; give a name of at most 256 characters")
         if replica_size is not None:
             replica_size = whole_number("replica_size", replica_size, 1, MAX_RANKS)
-        place = address_of(address, seconds("timeout", timeout), token)
+        timeout = seconds("timeout", timeout)
+        place = (
+            Store(str(address), timeout, _TIMEOUT)
+            if is_store(address)
+            else address_of(address, timeout, token)
+        )
         rank = group[0] if (group := process_group()) else None
         hello = Hello(
             PROTOCOL, "engine", rank, replica_size, None if replica is None else str(replica), os.getpid()
@@ -85,14 +95,20 @@ class Receiver(Endpoint):
             store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
             hello = replace(hello, group=store.compare_set("changeover/group", "", place.endpoint).decode())
         name = hello.describe(socket.gethostname() if place.contact.host else "")
-        waits = Waits(place.loop, name, "Receiver(timeout=...)")
+        waits = Waits(place.loop, name, _TIMEOUT)
         parts = module, load, patterns("frozen", frozen), format_, place, waits
         self._rank = EngineRank(*parts) if spares is None else AtomicRank(spares == "host", *parts)
         self._alone = (replica_size or (group[1] if group else 1)) == 1
         self._fetched: Report | None = None
-        self._participant = Participant(place, waits, hello, self._rank.forget_plan)
         self._version: int | None = None
-        super().__init__(place, waits, self._rank)
+        self._participant: Participant | Subscriber
+        if isinstance(place, Store):
+            team = Team.of_replica(waits, str(place), hello.replica, replica_size, group[1] if group else 1)
+            self._participant = Subscriber(place, team, waits, self._rank)
+            super().__init__(place, waits, self._rank, self._participant.close)
+        else:
+            self._participant = Participant(place, waits, hello, self._rank.forget_plan)
+            super().__init__(place, waits, self._rank)
 
     @property
     def version(self) -> int | None:
@@ -106,7 +122,8 @@ class Receiver(Endpoint):
         return self._rank.broken or self._rank.dropped()
 
     def receive(self) -> Report:
-        """Wait for the trainer's next `send`, and return once this rank's whole replica has the weights."""
+        """Wait for the trainer's next `send`, and return once this rank's whole replica has the weights. From
+        a store it takes the newest version, if that was published after its own."""
         rank = self._rank
         with held(), self._call():
             version = self._follow(in_step=True)
@@ -161,7 +178,14 @@ class Receiver(Endpoint):
         rank = self._rank
         rank.planned = False
         try:
-            commit = self._participant.follow(Ready(broken=rank.broken), self._answer, Commit)
+            if isinstance(self._participant, Subscriber):
+                commit = self._participant.follow(
+                    self._answering(rank.answer), self._begin, needy=self.broken
+                )
+            else:
+                commit = self._participant.follow(
+                    Ready(broken=rank.broken), self._answering(rank.answer), Commit
+                )
         except BaseException:
             # If the trainer fell silent at the very end, they may have heard what we never did.
             in_doubt = self._waits.status().phase == "commit" and not self._participant.told_of_failure
@@ -200,6 +224,8 @@ class Receiver(Endpoint):
                 except Exception as again:
                     error.add_note(f"The version before couldn't be restored either: {describe(again)}")
             error.engine_serves = not self.broken
+            if isinstance(self._participant, Subscriber) and slot is rank.landed:
+                self._participant.forget()
             raise error from cause
         rank.settle(slot)
         self._version = slot.version

@@ -12,7 +12,9 @@ _PERIOD_SECONDS = 0.1
 
 
 @contextlib.contextmanager
-def watch(gauge: Callable[[], tuple[int, int]]) -> Iterator[None]:
+def watch(
+    gauge: Callable[[], tuple[int, int]], doing: str = "Copying", did: str = "Copied"
+) -> Iterator[None]:
     """Where standard error isn't a terminal, it gets a line for each tenth."""
     console, stop = Console(stderr=True), threading.Event()
     columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn()
@@ -23,10 +25,10 @@ def watch(gauge: Callable[[], tuple[int, int]]) -> Iterator[None]:
         nonlocal tenths
         done, total = gauge()
         if total:
-            bar.update(task, description="Copying", completed=done, total=total)
+            bar.update(task, description=doing, completed=done, total=total)
             if bar.disable and 10 * done // total > tenths:
                 tenths = 10 * done // total
-                print(f"Copied {done / total:.0%} of {total / 1e9:.3g} GB", file=sys.stderr, flush=True)
+                print(f"{did} {done / total:.0%} of {total / 1e9:.3g} GB", file=sys.stderr, flush=True)
 
     def follow() -> None:
         while not stop.wait(_PERIOD_SECONDS):

@@ -1,0 +1,1 @@
+"""`changeover versions` and `changeover export`: look into a store."""
