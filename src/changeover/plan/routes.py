@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from changeover.layout.records import Record
-from changeover.plan.stream import Aligned
+from changeover.plan.stream import Aligned, Medium
 
 HOST = "cpu"
 PCIE_COST = 3
@@ -39,6 +39,8 @@ class Route(NamedTuple):
     """Its bytes travel over torch.distributed, to a gateway on the reader's host."""
     maps: bool = True
     """The engine maps memory of the trainer rank's."""
+    require: Callable[[], object] = lambda: None
+    """Raises if this process lacks a package that the route needs."""
 
 
 class Lane(Record, frozen=True):
@@ -52,6 +54,10 @@ class Lane(Record, frozen=True):
     source_device: str
     target_device: str
     nbytes: Aligned
+
+    @property
+    def medium(self) -> Medium:
+        return "host" if self.source_device == self.target_device == HOST else "gpu"
 
 
 def choose_route(routes: Iterable[Route], path: Path, asked: str | None) -> Route:

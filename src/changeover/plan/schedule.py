@@ -20,7 +20,7 @@ def default_budget(load: int, most: int) -> int:
 
 class Timetable:
     def __init__(self, demands: Sequence[Sequence[Stream]], budgets: Sequence[int | None]) -> None:
-        """Both are by trainer rank. The least of the budgets also binds the gateways that have none."""
+        """Both are by trainer rank. The least of the budgets also binds the readers that have rings."""
         streams = [stream for found in demands for stream in found]
         self.demanded: list[list[Stream]] = [[] for _ in demands]
         self.incoming: dict[int, list[Stream]] = {}
@@ -47,6 +47,12 @@ class Timetable:
         return {medium: ordered for medium, nodes, ordered in self._groups if node in nodes}
 
 
+def _ring_owners(stream: Stream, trainers: int) -> tuple[int, ...]:
+    if stream.fed:
+        return stream.rank, stream.gateway
+    return stream.rank, *(trainers + reader for reader in stream.readers)
+
+
 def _slots(streams: Sequence[Stream], budgets: Sequence[int | None]) -> list[int]:
     """The largest slots with which no rank exceeds its budget.
 
@@ -54,17 +60,18 @@ def _slots(streams: Sequence[Stream], budgets: Sequence[int | None]) -> list[int
     """
     load: Counter[int] = Counter()
     count: Counter[int] = Counter()
-    on_gpu = {node for stream in streams if stream.medium == "gpu" for node in (stream.rank, stream.gateway)}
-    feeding = {node for stream in streams if stream.fed for node in (stream.rank, stream.gateway)}
-    for stream in streams:
-        for node in {stream.rank, stream.gateway}:
+    owners = [(stream, _ring_owners(stream, len(budgets))) for stream in streams]
+    on_gpu = {node for stream, nodes in owners if stream.medium == "gpu" for node in nodes}
+    networked = {node for _, nodes in owners if len(nodes) > 1 for node in nodes}
+    for stream, nodes in owners:
+        for node in nodes:
             load[node] += stream.nbytes
             count[node] += 1
     least, spare = min(filter(None, budgets), default=None), {}
     for node in load:
         most = GPU_RING_BYTES if node in on_gpu else HOST_RING_BYTES
-        # A round over gloo costs each member about as much as copying 10 MB does, so it has few of them.
-        default = most if node in feeding and node not in on_gpu else default_budget(load[node], most)
+        # Over a network, a round costs each end about as much as copying 10 MB does, so hosts have few.
+        default = most if node in networked and node not in on_gpu else default_budget(load[node], most)
         budget = (budgets[node] if node < len(budgets) else least) or default
         # Every stream needs one aligned unit, however short it is. The rest is divided.
         spare[node] = max(budget // SLOTS - ALIGNMENT * count[node], 0)
@@ -73,7 +80,7 @@ def _slots(streams: Sequence[Stream], budgets: Sequence[int | None]) -> list[int
         size = ALIGNMENT + spare[node] * nbytes // load[node]
         return size - size % (512 if size >= 1 << 16 else ALIGNMENT)
 
-    sizes = [(s, min(s.nbytes, share(s.nbytes, s.rank), share(s.nbytes, s.gateway))) for s in streams]
+    sizes = [(s, min(s.nbytes, *[share(s.nbytes, node) for node in nodes])) for s, nodes in owners]
     # Feeds move in step. With the same number of rounds each, no link idles while another finishes.
     rounds = max((-(-stream.nbytes // size) for stream, size in sizes if stream.fed), default=1)
     return [

@@ -32,6 +32,7 @@ class Stream(Record, frozen=True):
     gateway: int
     """The node whose ring the readers map. If that isn't the rank itself, both have a ring."""
     readers: tuple[int, ...] = ()
+    """Of a feed, those who map the gateway's ring. Otherwise those who fetch it into a ring of their own."""
     number: int = 0
     slot: Aligned = 0
     """The coordinator gives it these two."""

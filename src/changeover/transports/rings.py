@@ -1,10 +1,10 @@
-"""The two ends of rings that another process maps. Filled and Drained pass each slot back and forth."""
+"""The two ends of rings that another process reads. Filled and Drained pass each slot back and forth."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from changeover.errors import ChangeoverError, Fault
 from changeover.kernels.program import Program, check_bounds, copier, summing_copier
 from changeover.memory.devices import Devices, Mark
 from changeover.plan.copies import Copy
+from changeover.plan.routes import Lane
 from changeover.plan.stream import SLOTS, Rounds, Stream, packing, stream_bytes, unpacking
-from changeover.transports.exports import Ring
 from changeover.transports.imports import Imports
 
 Sections = dict[str, list[tuple[int, list[Copy]]]]
@@ -33,11 +33,20 @@ class Drained(Message, frozen=True):
     round: int
 
 
+class Memory(Protocol):
+    @property
+    def address(self) -> int: ...
+
+
 class Packer:
     """Fills one slot of every stream's ring in each round, with one launch for each device."""
 
     def __init__(
-        self, devices: Devices, streams: Iterable[tuple[Stream, str, list[Copy], Ring]], *, sums: bool = False
+        self,
+        devices: Devices,
+        streams: Iterable[tuple[Stream, str, list[Copy], Memory]],
+        *,
+        sums: bool = False,
     ) -> None:
         """Each stream comes with the device of its sources."""
         self._streams = list(streams)
@@ -129,6 +138,50 @@ class Audience:
             self.lost[reader] = fault
             self._peers[reader].send(Failed(fault))
             self._peers[reader].hang_up()
+
+
+class Fill(Task):
+    """Pack into each slot as soon as it is free, and announce it as soon as it is full.
+
+    Packing never waits for the previous pack, so the GPU always has work queued. Where both sides share
+    a GPU, it then switches between their contexts once a ring, not once a slot.
+    """
+
+    def __init__(
+        self, devices: Devices, packer: Packer, streams: dict[Lane, Stream], audience: Audience
+    ) -> None:
+        self._devices, self._packer, self._streams, self._audience = devices, packer, streams, audience
+        self._rounds, self._packed = max(stream.rounds for stream in streams.values()), 0
+        self._in_flight: deque[Mark] = deque()
+
+    @property
+    def done(self) -> bool:
+        return self._packed == self._rounds and not self._in_flight
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        streams = self._streams.values()
+        return sum(min(s.nbytes, self._packed * s.slot) for s in streams), sum(s.nbytes for s in streams)
+
+    @property
+    def pause(self) -> float | None:
+        return self._in_flight[0].pause if self._in_flight else None
+
+    def advance(self) -> bool:
+        in_flight, audience = self._in_flight, self._audience
+        if in_flight and in_flight[0].passed():
+            round_ = self._packed - len(in_flight)
+            in_flight.popleft()
+            for lane, stream in self._streams.items():
+                if round_ < stream.rounds:
+                    audience.announce(lane.reader, stream, round_)
+        elif self._packed < self._rounds and len(in_flight) < SLOTS and audience.free(self._packed):
+            self._packer.run(self._packed)
+            in_flight.append(self._devices.mark(audience.waits.timeout))
+            self._packed += 1
+        else:
+            return False
+        return True
 
 
 class _Outlet(NamedTuple):

@@ -3,7 +3,6 @@
 The ring is beside the source. If the engine can't map memory there, the host route puts it in pinned memory.
 """
 
-from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 
@@ -11,13 +10,12 @@ import numpy as np
 
 from changeover.control.messages import Arrange, Message, Schedule, Segment, Size
 from changeover.control.waits import PeerError, Task
-from changeover.memory.devices import Devices, Mark
 from changeover.plan.routes import HOST, PCIE_COST, Lane, Route
-from changeover.plan.stream import SLOTS, Stream
+from changeover.plan.stream import Stream
 from changeover.transports.base import Receiving, Sending, Transport
 from changeover.transports.exports import Parcel, Ring
 from changeover.transports.imports import descriptors_of
-from changeover.transports.rings import Audience, Drain, Packer, Unpacker
+from changeover.transports.rings import Audience, Drain, Fill, Packer, Unpacker
 
 
 class SharedRings(Message, frozen=True):
@@ -30,10 +28,7 @@ class StagedSending(Sending):
     rings: Sequence[Ring] = ()
 
     def demands(self, request: Arrange) -> list[Stream]:
-        return [
-            Stream(x.nbytes, "host" if x.source_device == x.target_device == HOST else "gpu", x.rank, x.rank)
-            for x in self.lanes
-        ]
+        return [Stream(x.nbytes, x.medium, x.rank, x.rank) for x in self.lanes]
 
     def prepare(self, schedule: Schedule, streams: Sequence[Stream]) -> None:
         self._streams = dict(zip(self.lanes, streams, strict=True))
@@ -60,7 +55,7 @@ class StagedSending(Sending):
     def start(self, absent: Collection[int]) -> list[Task]:
         audience = Audience(self.waits, self.peers, absent)
         self.lost = audience.lost
-        return [_Filling(self.devices, self._packer, self._streams, audience)] if self.lanes else []
+        return [Fill(self.devices, self._packer, self._streams, audience)] if self.lanes else []
 
     def checksums(self) -> Mapping[Lane, np.ndarray]:
         return dict(zip(self.lanes, self._packer.checksums(), strict=True))
@@ -100,50 +95,6 @@ class StagedReceiving(Receiving):
     def close(self) -> None:
         if self.unpacker is not None:
             self.unpacker.imports.close()
-
-
-class _Filling(Task):
-    """Pack into each slot as soon as it is free, and announce it as soon as it is full.
-
-    Packing never waits for the previous pack, so the GPU always has work queued. Where both sides share
-    a GPU, it then switches between their contexts once a ring, not once a slot.
-    """
-
-    def __init__(
-        self, devices: Devices, packer: Packer, streams: dict[Lane, Stream], audience: Audience
-    ) -> None:
-        self._devices, self._packer, self._streams, self._audience = devices, packer, streams, audience
-        self._rounds, self._packed = max(stream.rounds for stream in streams.values()), 0
-        self._in_flight: deque[Mark] = deque()
-
-    @property
-    def done(self) -> bool:
-        return self._packed == self._rounds and not self._in_flight
-
-    @property
-    def progress(self) -> tuple[int, int]:
-        streams = self._streams.values()
-        return sum(min(s.nbytes, self._packed * s.slot) for s in streams), sum(s.nbytes for s in streams)
-
-    @property
-    def pause(self) -> float | None:
-        return self._in_flight[0].pause if self._in_flight else None
-
-    def advance(self) -> bool:
-        in_flight, audience = self._in_flight, self._audience
-        if in_flight and in_flight[0].passed():
-            round_ = self._packed - len(in_flight)
-            in_flight.popleft()
-            for lane, stream in self._streams.items():
-                if round_ < stream.rounds:
-                    audience.announce(lane.reader, stream, round_)
-        elif self._packed < self._rounds and len(in_flight) < SLOTS and audience.free(self._packed):
-            self._packer.run(self._packed)
-            in_flight.append(self._devices.mark(audience.waits.timeout))
-            self._packed += 1
-        else:
-            return False
-        return True
 
 
 class Staged(Transport):
