@@ -46,7 +46,7 @@ class Sender(Endpoint):
         timeout: the longest time, in seconds, for which another rank may make no progress.
         verify: compare checksums of the sources with what is read back from the engine.
         ignore: glob patterns of checkpoint names that aren't sent.
-        route: "direct", "staged" or "network", in place of the automatic choice.
+        route: "direct", "staged", "network" or "nixl", in place of the automatic choice.
         staging_bytes: the most that this rank keeps in staging rings.
         hf_config: which Hugging Face model a Megatron model is, if Megatron-Bridge didn't build it: a folder,
             a hub name, a config or an AutoBridge.
@@ -106,6 +106,8 @@ class Sender(Endpoint):
         )
         if base and route not in (None, "network"):
             raise ChangeoverError(f"deltas can't go by the {route} route; leave out either route= or delta=")
+        if route is not None:
+            routes()[route].require()
         if staging_bytes is not None:
             staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
         receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
