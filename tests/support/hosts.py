@@ -27,7 +27,8 @@ class Host:
             with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
                 if _libc.setns(namespace.fileno(), 0):
                     raise OSError(ctypes.get_errno(), f"can't enter the {kind} namespace")
-        os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
+        # UCX would see that the hosts have one kernel, and go through shared memory.
+        os.environ.update(GLOO_SOCKET_IFNAME=INTERFACE, UCX_NET_DEVICES=INTERFACE, UCX_TLS="tcp")
 
     def command(self, *words):
         return [*_NSENTER, str(self.pid), *map(str, words)]

@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 from typer import Exit, Option
 
-from changeover.cli.doctor import gpus, host, packages, systems
+from changeover.cli.doctor import gpus, host, nixl, packages, systems
 from changeover.cli.doctor.findings import Finding, failure, warning
 from changeover.cli.doctor.sharing import sharing
 from changeover.cli.doctor.systems import Setup
@@ -102,6 +102,7 @@ def examine(timeout: float, engine: Setup | None, trainers: list[Setup]) -> Iter
         yield from sharing(uuids, timeout)
     if len(uuids) > 1:
         yield from sharing(uuids, timeout, narrow=True)
+    yield from nixl.check(uuids, timeout)
     for trainer in trainers:
         yield from systems.trainer(trainer, len(uuids))
     if engine is not None:

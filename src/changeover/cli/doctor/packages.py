@@ -37,7 +37,7 @@ def libraries(gpus: bool) -> Iterator[Finding]:
 def trainers() -> Iterator[Finding]:
     found = []
     for package, (tried, option) in _TRIED.items():
-        if (version := _version(package)) is None:
+        if (version := installed(package)) is None:
             continue
         if version.partition("+")[0] == tried:
             found.append(f"{package} {version}")
@@ -50,7 +50,7 @@ def trainers() -> Iterator[Finding]:
     if found:
         yield ok("trainers", ", ".join(found))
     for hooks in (VERL, TRL):
-        if _version(hooks.package) is not None:
+        if installed(hooks.package) is not None:
             yield from _hooks("trainers", hooks)
     if (package_folder := slime.location()) is not None:
         if reason := slime.misfit():
@@ -62,7 +62,7 @@ def trainers() -> Iterator[Finding]:
 def engines(environment: Mapping[str, str]) -> Iterator[Finding]:
     name = "engines"
     for package, (group, variable) in _PLUGINS.items():
-        if (version := _version(package)) is None:
+        if (version := installed(package)) is None:
             yield ok(name, f"{package} isn't in this environment.")
             continue
         allowed = environment.get(variable)
@@ -92,7 +92,7 @@ def _hooks(name: str, hooks: Hooks) -> Iterator[Finding]:
         yield ok(name, f"{hooks.package} {release.version} is installed, and has every hook.")
 
 
-def _version(package: str) -> str | None:
+def installed(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

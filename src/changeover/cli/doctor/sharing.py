@@ -17,19 +17,23 @@ _REMEDY = (
 
 def sharing(devices: Sequence[str], timeout: float, *, narrow: bool = False) -> Iterator[Finding]:
     """`devices` are GPUs' UUIDs, or "cpu"."""
-    count, outcomes = len(devices), []
     try:
-        workers = Workers("changeover.cli.doctor.trial", 2 * count, Outcome, "trial")
-        try:
-            workers.send(Trial(list(devices), narrow, timeout), timeout)
-            for _ in range(2 * count * count):  # a process reports its own timeout, so it gets longer
-                outcomes.append(workers.next(set(range(2 * count)), 2 * timeout)[1])
-        finally:
-            workers.close()
+        outcomes = run_trial(Trial(list(devices), narrow, timeout))
     except ChangeoverError as error:
         yield failure(_NAME, f"The trial didn't finish: {error}", "See its output above, or raise --timeout.")
         return
     yield from judge(outcomes, on_cpu=devices[0] == "cpu", narrow=narrow)
+
+
+def run_trial(trial: Trial) -> list[Outcome]:
+    count = len(trial.devices)
+    workers = Workers("changeover.cli.doctor.trial", 2 * count, Outcome, "trial")
+    try:
+        workers.send(trial, trial.timeout)
+        # A process reports its own timeout, so it gets longer.
+        return [workers.next(set(range(2 * count)), 2 * trial.timeout)[1] for _ in range(2 * count * count)]
+    finally:
+        workers.close()
 
 
 def judge(outcomes: Sequence[Outcome], *, on_cpu: bool, narrow: bool) -> Iterator[Finding]:

@@ -20,6 +20,8 @@ class Trial(msgspec.Struct, tag=True):
     narrow: bool
     """Each process sees only its own GPU, as under Ray."""
     timeout: float
+    route: str | None = None
+    """The only one to try."""
 
 
 class Outcome(msgspec.Struct, tag=True):
@@ -51,11 +53,11 @@ def _send(address: str, source: int, device: "torch.device", timeout: float) -> 
         return [route for report in (first, sender.send()) for route in report.routes]
 
 
-def _send_by_network(address: str, source: int, device: "torch.device", timeout: float) -> None:
+def _send_by(route: str, address: str, source: int, device: "torch.device", timeout: float) -> None:
     import changeover
 
     model = {"weight": _weights(source, 3, device)}
-    with changeover.Sender(model, address, timeout=timeout, route="network") as sender:
+    with changeover.Sender(model, address, timeout=timeout, route=route) as sender:
         sender.send()
 
 
@@ -94,12 +96,15 @@ def main() -> None:
             if seen:
                 torch.cuda.set_device(device)
             routes, rest = [], (source, device, trial.timeout)
-            if sends:
+            if trial.route is None and sends:
                 routes = _send(address, *rest)
-            else:
+            elif trial.route is None:
                 _receive(address, *rest, 1, 2)
-            if turn == 1 % count:  # NCCL is slow to start, so each GPU tries it only with the next
-                _send_by_network(address + "n", *rest) if sends else _receive(address + "n", *rest, 3)
+            if (
+                turn == 1 % count
+            ):  # NCCL and NIXL are slow to start, so each GPU tries them only with the next
+                route, address = trial.route or "network", address + "n"
+                _send_by(route, address, *rest) if sends else _receive(address, *rest, 3)
             strays = [seen[gpu.index] for gpu in cuda.in_use() if gpu != device] if seen else []
             channel.send(Outcome(source, target, routes, strays=strays))
         except Exception as error:
