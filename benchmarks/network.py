@@ -2,6 +2,7 @@
 
 The floor is gloo's plain send and receive of as many bytes, between the same ranks. The peer is our
 re-implementation of what RL frameworks do: gather each tensor, and broadcast buckets from rank 0.
+--nixl adds that route, over TCP, and needs the extra of that name. CPU time is that of all ranks together.
 """
 
 import argparse
@@ -32,14 +33,15 @@ CONFIG = {
 }  # fmt: skip
 CPU = torch.device("cpu")
 FLOOR, PEER = "plain gloo send and receive", "gather and broadcast"
-OURS = {"changeover": False, "changeover, verified": True}
+OURS = {"changeover": {"verify": False}, "changeover, verified": {}}
+NIXL = {name.replace("changeover", "changeover by NIXL"): OURS[name] | {"route": "nixl"} for name in OURS}
 
 
 def group(folder, name, rank, size):
     return dist.ProcessGroupGloo(dist.FileStore(f"{folder}/{name}", size), rank, size, timedelta(seconds=600))
 
 
-def measure(job, folder, hosts, trainer_hosts):
+def measure(job, folder, hosts, trainer_hosts, ours):
     address, options = f"tcp://{hosts[0].ip}:%d", {"timeout": 600, "token": os.urandom(16).hex()}
     kept = sum(stack.nbytes for stack in Engine(Blueprint(job), torch.device("meta"), 0, TP).stacks)
 
@@ -52,12 +54,12 @@ def measure(job, folder, hosts, trainer_hosts):
                 everyone.barrier().wait()
                 counted = [host.traffic()[0] for host in hosts[trainer_hosts:] if everyone.rank() == 0]
                 everyone.barrier().wait()
-                start = time.perf_counter()
+                start, used = time.perf_counter(), time.process_time()
                 step()
                 everyone.barrier().wait()
-                seconds = time.perf_counter() - start
+                seconds, used = time.perf_counter() - start, time.process_time() - used
                 arrived = [host.traffic()[0] for host in hosts[trainer_hosts:] if everyone.rank() == 0]
-                found[name].append((seconds, sum(arrived) - sum(counted)))
+                found[name].append((seconds, sum(arrived) - sum(counted), used))
                 after(name, repeat)
         return found
 
@@ -80,10 +82,8 @@ def measure(job, folder, hosts, trainer_hosts):
             sending and sending.wait()
 
         steps = {FLOOR: send, PEER: gather_and_broadcast}
-        for port, (name, verify) in enumerate(OURS.items(), 7700):
-            steps[name] = changeover.Sender(
-                trainer.model, address % port, READERS, verify=verify, **options
-            ).send
+        for port, (name, own) in enumerate(ours.items(), 7700):
+            steps[name] = changeover.Sender(trainer.model, address % port, READERS, **own, **options).send
         return timed(everyone, steps, lambda name, n: name == FLOOR and trainer.train_to(n), lambda *_: None)
 
     def serve(number):
@@ -110,11 +110,12 @@ def measure(job, folder, hosts, trainer_hosts):
             assert wrong is None, f"{name} left {wrong} wrong"
 
         steps = {FLOOR: receive, PEER: load_broadcasts}
-        for port, name in enumerate(OURS, 7700):
+        for port, name in enumerate(ours, 7700):
             steps[name] = changeover.Receiver(engine, address % port, replica=number // TP, **options).receive
-        timed(everyone, steps, lambda *_: engine.poison(), check)
+        return timed(everyone, steps, lambda *_: engine.poison(), check)
 
-    return on_hosts(train, serve, hosts, trainer_hosts)[0][0], READERS * kept
+    trainers, readers = on_hosts(train, serve, hosts, trainer_hosts)
+    return trainers + readers, READERS * kept
 
 
 def on_hosts(train, serve, hosts, trainer_hosts):
@@ -126,9 +127,9 @@ def on_hosts(train, serve, hosts, trainer_hosts):
 
 
 @contextmanager
-def prepared(description):
+def prepared(description, *parents):
     """The job and the hosts that the command line asks for."""
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, parents=parents)
     parser.add_argument("--rate", default="2gbit", help="of each host's link, as tc takes it; or none")
     parser.add_argument("--trainer-hosts", type=int, choices=[1, 2, 4], default=2)
     parser.add_argument("--layers", type=int, default=8)
@@ -142,18 +143,21 @@ def prepared(description):
 
 
 def main():
-    with prepared(__doc__) as (job, folder, hosts, trainer_hosts, rate):
-        found, planned = measure(job, folder, hosts, trainer_hosts)
-    seconds = {name: statistics.median(s for s, _ in runs[1:]) for name, runs in found.items()}
+    own = argparse.ArgumentParser(add_help=False)
+    own.add_argument("--nixl", action="store_true")
+    ours = OURS | NIXL if own.parse_known_args()[0].nixl else OURS
+    with prepared(__doc__, own) as (job, folder, hosts, trainer_hosts, rate):
+        ranks, planned = measure(job, folder, hosts, trainer_hosts, ours)
+    seconds = {name: statistics.median(s for s, _, _ in runs[1:]) for name, runs in ranks[0].items()}
     print(f"{planned / 1e6:.0f} MB into the engines, exactly; {len(hosts)} hosts; links: {rate}")
-    print(f"{'':30}{'ms':>8}{'of the floor':>14}{'to the peer':>13}{'bytes counted':>15}")
-    for name, runs in found.items():
-        speed, lead, counted = (
-            seconds[FLOOR] / seconds[name],
-            seconds[PEER] / seconds[name],
-            runs[-1][1] / planned,
+    print(f"{'':30}{'ms':>8}{'of the floor':>14}{'to the peer':>13}{'bytes counted':>15}{'CPU ms':>9}")
+    for name, runs in ranks[0].items():
+        speed, lead = seconds[FLOOR] / seconds[name], seconds[PEER] / seconds[name]
+        used = statistics.median(sum(rank[name][n][2] for rank in ranks) for n in range(1, len(runs)))
+        print(
+            f"{name:30}{1000 * seconds[name]:8.0f}{speed:14.0%}{lead:12.2f}x"
+            f"{runs[-1][1] / planned:14.3f}x{1000 * used:9.0f}"
         )
-        print(f"{name:30}{1000 * seconds[name]:8.0f}{speed:14.0%}{lead:12.2f}x{counted:14.3f}x")
     print("Targets: 80% of the floor, 1.5x the peer, and at most 1.05x the bytes")
 
 
