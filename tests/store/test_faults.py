@@ -253,7 +253,7 @@ def test_of_two_publishers_that_commit_at_once_one_wins(store):
     def train(step):
         with Sender(at_step(step), store) as sender:
             create = sender._address.create
-            sender._address.create = lambda *arguments: (together.wait(), create(*arguments))
+            sender._address.create = lambda *arguments: (together.wait(), create(*arguments))[1]
             try:
                 outcomes[step] = sender.send(step).version
             except changeover.MismatchError as error:
@@ -270,13 +270,14 @@ def test_a_failed_send_leaves_no_version_and_the_next_is_exact(store):
     weights, engine = at_step(1), engine_for()
     with Sender(weights, store, delta=True) as sender, Receiver(engine, store) as receiver:
         sender.send(), receiver.receive()
-        write = sender._address._write
+        write, read = sender._address._write, sender._address._read
         for step, lands in ((2, False), (4, True)):
 
             def failing(path, data, mode, lands=lands):
                 if mode != "create" or lands:
                     write(path, data, mode)
                 if mode == "create":
+                    sender._address._read = lambda *_: 1 / 0
                     raise OSError(28, "hunter2")
 
             sender._address._write = failing
@@ -284,7 +285,7 @@ def test_a_failed_send_leaves_no_version_and_the_next_is_exact(store):
             with fails("can't write versions/", "No space left on device"):
                 sender.send(step)
             assert newest(store) == (step if lands else step - 1)
-            sender._address._write = write
+            sender._address._write, sender._address._read = write, read
             overwrite(weights, at_step(step + 1)), sender.send(step + 1), receiver.receive()
             assert_same(engine, at_step(step + 1))
 

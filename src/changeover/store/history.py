@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from changeover.errors import ChangeoverError, MismatchError, VerificationError
 from changeover.store import format as f
-from changeover.store.objects import Missing, Store, Taken
+from changeover.store.objects import Missing, Store
 
 
 class History:
@@ -75,15 +75,9 @@ class History:
         return f.decode_index(data, record, contents, f.Place(self.store, path))
 
     def commit(self, record: f.Record) -> None:
-        data, path = f.encode_record(record), f.record_path(record.sequence)
-        # Its place may have been taken, and then freed again by pruning.
-        if self.sequences()[-1:] >= [record.sequence]:
+        overtaken = self.sequences()[-1:] >= [record.sequence]  # pruning may have freed its name again
+        if overtaken or not self.store.create(f.record_path(record.sequence), f.encode_record(record)):
             raise self.rival()
-        try:
-            self.store.create(path, data)
-        except Taken:  # by ourselves, if the client has repeated a request whose answer was lost
-            if self.store.read(path, len(data) + 1) != data:
-                raise self.rival() from None
 
     def rival(self) -> MismatchError:
         return MismatchError(

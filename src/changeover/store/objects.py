@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from changeover.background import Background
@@ -25,10 +25,6 @@ _POLL_SECONDS = 0.05
 
 class Missing(VerificationError):
     """An object isn't there, which pruning may explain."""
-
-
-class Taken(ChangeoverError):
-    """An object that had to be new is there already."""
 
 
 class Store(Address):
@@ -72,9 +68,19 @@ class Store(Address):
         )
         deque(self._each(requests, WRITES), 0)
 
-    def create(self, path: str, data: bytes) -> None:
-        """It appears whole or not at all, and never replaces another."""
-        self._one(f"write {path}", partial(self._write, path, data, "create"))
+    def create(self, path: str, data: bytes) -> bool:
+        """It appears whole or not at all. False if another object has that name."""
+        try:
+            self._one(f"write {path}", partial(self._write, path, data, "create"))
+        except ChangeoverError:
+            # Servers refuse in different words, and a client repeats a request whose answer was lost.
+            found = None
+            with contextlib.suppress(ChangeoverError):
+                found = self.read(path, len(data) + 1)
+            if found is None or (found == data and self._local):  # there, but it may not be durable
+                raise
+            return found == data
+        return True
 
     def delete(self, paths: Iterable[str]) -> None:
         deque(self._each(((f"delete {path}", partial(self._delete, path)) for path in paths), READS), 0)
@@ -136,30 +142,32 @@ class Store(Address):
             return VerificationError(f"{text}: it is truncated; the next full version won't need it")
         if isinstance(error, FileNotFoundError):
             return Missing(f"{text}: it has been pruned or deleted")
-        if isinstance(error, FileExistsError) and what.startswith("write") and not self._blocked(error):
-            return Taken(text)
         if self._local:
             return ChangeoverError(f"{text}; check that folder's permissions and free space")
         if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
             return ChangeoverError(f"{text}; check this process's AWS credentials, and what they permit")
         return PeerLostError(f"{text}; check AWS_ENDPOINT_URL, the server and the network, and try again")
 
-    def _blocked(self, error: FileExistsError) -> bool:
-        """Whether it is a folder that couldn't be made, because a file has its name."""
-        return self._local and error.filename2 is None
-
 
 def _filesystem(scheme: str) -> Any:
-    import fsspec
-
     # Their debug lines show signed requests. A program that turns on all debug lines hasn't asked for those.
     for name in ("botocore", "aiobotocore", "s3fs") if scheme == "s3" else ():
         if (logger := logging.getLogger(name)).level == logging.NOTSET:
             logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
     try:
-        return fsspec.filesystem(scheme, use_listings_cache=False)
+        return _client(
+            scheme, os.getpid(), frozenset(one for one in os.environ.items() if one[0][:4] == "AWS_")
+        )
     except ImportError:
         raise ChangeoverError("an s3:// address needs s3fs; pip install 'changeover[s3]'") from None
+
+
+@lru_cache(maxsize=4)
+def _client(scheme: str, pid: int, settings: object) -> Any:
+    """Making one is slow, and fsspec's own cache would keep it after the credentials had been changed."""
+    import fsspec
+
+    return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
 
 
 def _write_durably(path: str, data: bytes | bytearray, mode: str) -> None:
