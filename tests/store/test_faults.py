@@ -77,7 +77,7 @@ def _survives(store):
     return last
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.long)])
 def test_a_publisher_is_killed_at_each_change_to_the_store(store, stride):
     found = []
     for point in itertools.count(0, stride):

@@ -108,10 +108,11 @@ def mutate(value, data):
 
 
 @pytest.mark.parametrize("part", ["manifest", "layout", "index"])
-def test_a_manifest_with_right_hashes_and_wrong_contents_gives_a_clear_error(store, objects, part):
+@pytest.mark.parametrize("examples", [50, pytest.param(2000, marks=pytest.mark.long)])
+def test_a_manifest_with_right_hashes_and_wrong_contents_gives_a_clear_error(store, objects, part, examples):
     forger, outcomes = Forger(objects), set()
 
-    @settings(FUZZED, max_examples=100)
+    @settings(FUZZED, max_examples=examples)
     @given(st.data())
     def attempt(data):
         manifest, layout, index = forger.originals()
@@ -133,7 +134,7 @@ def test_a_manifest_with_right_hashes_and_wrong_contents_gives_a_clear_error(sto
             assert_same(engine, sample_weights(8))
 
     attempt()
-    assert outcomes
+    assert outcomes == {"refused"}
 
 
 @FUZZED

@@ -6,11 +6,14 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from changeover import Receiver, Sender
+from changeover.cli.store.command import export
+from tests.engines.tiny_checkpoints import random_model
 from tests.support.formats import quantised_checkpoint
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.stores import SPEC, Objects, at_step, engine_for
@@ -103,7 +106,7 @@ def test_a_sharded_adapter_is_merged(store, device, wait):
         )
 
 
-@pytest.mark.parametrize("grouped", [True, False])
+@pytest.mark.parametrize("grouped", [pytest.param(True, marks=pytest.mark.long), False])
 def test_a_replicas_ranks_end_on_one_version_however_they_race_the_trainer(store, grouped):
     def train(rank):
         with Sender(weights := at_step(0), store, delta=True, full_every=3, keep=2) as sender:
@@ -214,3 +217,20 @@ def test_blocks_that_straddle_tiles_reach_a_sharded_fp8_engine(store, device):
         assert_same(engine, half(quantised_checkpoint(at_step(1, spec), bool), rank))
 
     run(Side(train, 3), Side(serve, 2))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["dense", "moe"])
+def test_fsdp2_into_a_local_model_and_an_exported_checkpoint(store, tmp_path, kind):
+    def train(rank):
+        model = fully_shard(random_model(kind, 1), mesh=init_device_mesh("cpu", (3,)))
+        with Sender(model, store, delta=True, dtype=torch.bfloat16) as sender:
+            sender.send()
+
+    run(Side(train, 3))
+    expected, engine = random_model(kind, 1).bfloat16().state_dict(), random_model(kind, 2).bfloat16()
+    with Receiver(engine, store) as receiver:
+        receiver.receive()
+    assert_same(engine.state_dict(), expected)
+    export(store, str(tmp_path / "out"))
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)

@@ -31,7 +31,7 @@ def publish(sender, weights, step, **options):
     return sender.send(**options)
 
 
-@pytest.mark.parametrize("delta", [False, True, "host"])
+@pytest.mark.parametrize("delta", [False, True, pytest.param("host", marks=pytest.mark.long)])
 def test_engines_start_at_any_time_and_skip_versions(store, device, delta):
     weights, steady, slow = at_step(0, device=device), engine_for(device=device), engine_for(device=device)
     with (
@@ -107,6 +107,24 @@ def test_every_dtype_and_shape(store, device):
             poison(engine), receiver.receive()
             assert_same(engine, at_step(step, spec))
     assert_same(dict(Objects(store).versions())[3], at_step(3, spec))
+
+
+@pytest.mark.long
+def test_the_gpus_differ_in_the_interpreter(store, monkeypatch):
+    monkeypatch.setattr("changeover.deltas.page._with_triton", lambda device: not torch.cuda.is_available())
+    spec = {"odd": ((33, 7), BF16), "cut": ((130, 136), BF16), "norm": (300,)}
+    with Sender(weights := at_step(0, spec), store, delta=True) as sender:
+        sizes = [(overwrite(weights, at_step(step, spec)), sender.send())[1].wire_bytes for step in (1, 2)]
+    assert sizes[1] < sizes[0] / 30
+    assert_same(dict(Objects(store).versions())[2], at_step(2, spec))
+
+
+def test_an_address_that_is_no_folder_is_not_taken_for_an_empty_store(store, tmp_path):
+    (tmp_path / "run").write_text("mine")
+    with Sender(at_step(0), store) as sender, Receiver(engine_for(), store) as receiver:
+        for call in (sender.send, receiver.receive):
+            with fails("can't list versions", "Not a directory"):
+                call()
 
 
 def test_tensors_that_move_change_shape_or_change_wholly(store):
@@ -341,3 +359,15 @@ def test_mistakes_are_named(store, tmp_path, address, options, message):
 def test_connect_says_what_to_use_instead(store):
     with fails("can't be a store", "changeover push STORE --follow"):
         changeover.connect(engine_for(), "http://127.0.0.1:1", address=store)
+
+
+@pytest.mark.long
+def test_five_hundred_deltas_in_a_row(store):
+    weights, steady, late = at_step(0), engine_for(), engine_for()
+    with Sender(weights, store, delta=True, full_every=1000) as sender, Receiver(steady, store) as receiver:
+        for step in range(501):
+            publish(sender, weights, step), receiver.receive()
+    with Receiver(late, store) as receiver:
+        assert receiver.receive().version == 501
+    assert len(Objects(store).names("layout")) == 1
+    assert_same(steady, at_step(500)), assert_same(late, at_step(500))

@@ -1,5 +1,6 @@
 """A store read as docs/store-format.md describes it, and a training run to put into one."""
 
+import functools
 import hashlib
 import json
 import math
@@ -26,11 +27,19 @@ SPEC = {
 
 def at_step(step, spec=SPEC, device="cpu", run=0):
     """The weights after so many steps, each of which changes one in a hundred."""
-    weights = checkpoint(spec, run)
-    for done in range(step):
-        for number, tensor in enumerate(weights.values()):
-            nudge(tensor, 0.01, 1000 * done + number)
-    return {name: tensor.to(device) for name, tensor in weights.items()}
+    return {
+        name: tensor.to(device, copy=True) for name, tensor in _after(step, tuple(spec.items()), run).items()
+    }
+
+
+@functools.cache
+def _after(step, spec, run):
+    if not step:
+        return checkpoint(dict(spec), run)
+    weights = at_step(step - 1, dict(spec), run=run)
+    for number, tensor in enumerate(weights.values()):
+        nudge(tensor, 0.01, 1000 * (step - 1) + number)
+    return weights
 
 
 def engine_for(spec=SPEC, device="cpu"):

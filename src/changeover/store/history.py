@@ -1,6 +1,5 @@
 """A store's versions: find them, add one, and prune the old."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -42,11 +41,8 @@ class History:
 
     def find(self, version: int | None) -> f.Record:
         """The last that was published under this number; with None, the newest."""
-        if version is None:
-            found = self.newest()
-        else:  # a damaged one may be the very one
-            records = map(self.record, reversed(self.sequences()))
-            found = next((record for record in records if record.version == version), None)
+        named = (record for record in self.readable() if record.version == version)
+        found = self.newest() if version is None else next(named, None)
         if found is None:
             raise ChangeoverError(
                 f"{self.store} has no version{'' if version is None else f' {version}'}; check the address, "
@@ -88,13 +84,16 @@ class History:
     def prune(self, newest: f.Record, keep: int) -> None:
         """Delete what is older than the last `keep` full versions, and was named by us. That includes what
         a publisher left when it died."""
-        bases = (record.sequence for record in self.readable() if record.full)
-        kept = list(itertools.islice((one for one in bases if one <= newest.sequence), keep))
-        if len(kept) < keep:
+        sequences, oldest = self.sequences(), newest.sequence + 1
+        for sequence in reversed(sequences) if len(sequences) > keep else ():
+            if keep and sequence < oldest:
+                with suppress(VerificationError):
+                    oldest, keep = self.record(sequence).base, keep - 1
+        if keep:
             return
         for folder, pattern in ((f.RECORDS, f.RECORD_NAME), (f.DATA, f.DATA_NAME)):
             names = filter(None, map(pattern.fullmatch, sorted(self.store.names(folder), reverse=True)))
-            old = [f"{folder}/{name[0]}" for name in names if int(name[1]) < kept[-1]]
+            old = [f"{folder}/{name[0]}" for name in names if int(name[1]) < oldest]
             # Records go first, and one by one from the newest, so that none outlasts what it needs.
             for paths in ([path] for path in old) if folder == f.RECORDS else [old]:
                 self.store.delete(paths)

@@ -50,7 +50,8 @@ class Store(Address):
 
     def names(self, folder: str) -> list[str]:
         """The paths of all objects below a folder, relative to it."""
-        found = self._one(f"list {folder}", partial(self._files.find, full := f"{self._root}/{folder}"))
+        find, full = _find if self._local else self._files.find, f"{self._root}/{folder}"
+        found = self._one(f"list {folder}", partial(find, full))
         return [name[len(full) + 1 :] for name in found]
 
     def read(self, path: str, most: int) -> bytes:
@@ -168,6 +169,16 @@ def _client(scheme: str, pid: int, settings: object) -> Any:
     import fsspec
 
     return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
+
+
+def _find(folder: str) -> list[str]:
+    """fsspec takes a local folder that it fails to list for an empty one."""
+
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    return [f"{parent}/{name}" for parent, _, names in os.walk(folder, onerror=fail) for name in names]
 
 
 def _write_durably(path: str, data: bytes | bytearray, mode: str) -> None:

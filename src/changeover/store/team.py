@@ -7,14 +7,14 @@ note names the call that it belongs to, so what an earlier call left is never ta
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import secrets
+import socket
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import torch.distributed as dist
@@ -46,7 +46,7 @@ class Team:
         self._met: set[int] = set()
         self._step = 0
         self._next_beat = 0.0
-        self._lock: IO[bytes] | None = None
+        self._lock: socket.socket | None = None
         self.told_of_failure = False
         """After a failure: whether it is known that no rank has had the last answer."""
 
@@ -79,16 +79,16 @@ class Team:
 
     @classmethod
     def _on_host(cls, waits: Waits, member: str, name: str, size: int) -> "Team":
-        """For ranks with no process group in common. A seat is a file's lock, which death frees."""
+        """For ranks with no process group in common. A seat is a socket's name, which death frees."""
         folder = os.path.join(tempfile.gettempdir(), f"changeover-replicas-{os.geteuid()}")
         os.makedirs(folder, 0o700, exist_ok=True)
         if (found := os.lstat(folder)).st_uid != os.geteuid() or found.st_mode & 0o077:
             raise ChangeoverError(f"{folder} isn't private to this user; set TMPDIR to a folder of your own")
         for seat in range(size):
-            lock = open(f"{folder}/{_digest(name)}.{seat}", "ab")  # noqa: SIM115
+            lock = socket.socket(socket.AF_UNIX)
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                lock.bind(f"\0changeover-seat-{_digest(f'{folder} {name}')}-{seat}")
+            except OSError:
                 lock.close()
             else:
                 team = cls(waits, member, dist.FileStore(f"{folder}/{_digest(name)}", -1), seat, size)

@@ -1,4 +1,4 @@
-"""`changeover push --follow` on one host, into an engine on another."""
+"""A store's trainer, and `changeover push --follow`, on several hosts."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from multiprocessing.connection import Client, Listener
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from changeover import Sender
@@ -17,7 +18,7 @@ from changeover.engines import dispatch
 from changeover.engines.base.messages import decode_answers, decode_command, encode
 from tests.support.hosts import Cluster
 from tests.support.processes import Side, barrier, run
-from tests.support.stores import BF16, at_step
+from tests.support.stores import BF16, Objects, at_step
 from tests.support.toy import Toy
 from tests.support.weights import assert_same, overwrite
 
@@ -80,3 +81,21 @@ def test_only_what_changed_crosses_the_network(tmp_path):
         near, far = cluster.hosts
         (status,), (crossed,) = run(Side(push, hosts=[near]), Side(serve, hosts=[far]))
     assert status == 130 and crossed[0] > 4_000_000 and max(crossed[1:]) < 80_000
+
+
+def test_a_trainer_on_two_hosts_whose_first_rank_exits_at_once(tmp_path):
+    """That rank holds the process group's store, in which the ranks meet."""
+    store = f"file://{tmp_path}/run"
+
+    def train(rank):
+        dist.init_process_group("gloo", f"tcp://{near.ip}:{PORT}", rank=rank, world_size=2)
+        with Sender(weights := at_step(0), store, delta=True) as sender:
+            for version in (1, 2, 3):
+                overwrite(weights, at_step(version))
+                report = sender.send()
+            return report.version if rank else os._exit(0)
+
+    with Cluster(2) as cluster:
+        near, _ = cluster.hosts
+        assert run(Side(train, 2, grouped=False, dying=0, hosts=cluster.hosts)) == [[None, 3]]
+    assert_same(dict(Objects(store).versions())[3], at_step(3))
