@@ -1,4 +1,4 @@
-"""Block FP8, worked out on whole tensors, on the CPU, by torch alone."""
+"""The quantised formats, worked out on whole tensors, on the CPU, by torch alone."""
 
 import torch
 from torch import nn
@@ -27,6 +27,21 @@ def quantised_checkpoint(weights, chosen):
         else:
             found[name] = tensor
     return found
+
+
+def quantise_rows(tensor, name):
+    """{suffix: tensor} in "fp8-channel-bf16", "int4-g32-fp16" or the like, from docs/formats.md."""
+    kind, size, short = name.split("-")
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[short]
+    values = tensor.detach().cpu().to(dtype)
+    groups = values[:, None] if size == "channel" else values.reshape(len(values), -1, int(size[1:]))
+    scales = groups.abs().amax(-1, keepdim=True) / (448 if kind == "fp8" else 7.5)
+    scales[scales == 0] = torch.finfo(dtype).eps
+    scaled = (groups / scales + 0).flatten(1)
+    if kind == "fp8":
+        return {"": scaled.clamp(-448, 448).to(FP8), "_scale": scales[..., 0]}
+    nibbles = (scaled.clamp(-8, 7).round() + 8).to(torch.uint8)
+    return {"_packed": (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).view(torch.int32), "_scale": scales[..., 0]}
 
 
 def dyadic(shape, generator):

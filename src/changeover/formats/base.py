@@ -1,20 +1,28 @@
 """A format says how an engine stores a matrix in fewer bits: narrow values, and a scale for each block."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 
 from changeover.errors import UnsupportedError
 from changeover.layout.boxes import Box, Shape
-from changeover.layout.records import WIDE, Spec
+from changeover.layout.inventory import matches
+from changeover.layout.records import WIDE, Spec, dtype_named
 from changeover.plugins import import_all
 
+WHOLE = 1 << 40
+"""As a side of a block: the whole length of the matrix."""
 _formats: dict[str, "Format"] = {}
+_kinds: list[type["Format"]] = []
+"""Those whose variants have yet to be made."""
+_lock = threading.Lock()
 
 
 class Format(ABC):
-    """To add one, subclass this in a file beside it: set the four attributes, and write the two methods.
+    """To add one, subclass this in a file beside it: set the first four attributes, and write two methods.
 
     The planner then works out which rank holds which part of each block, the trainer's ranks find each
     block's largest value together, and every transport carries the result.
@@ -25,15 +33,32 @@ class Format(ABC):
     dtype: str
     """Of the stored values."""
     suffix: str
-    """A checkpoint holds the float32 scales of `X` as `X` + suffix."""
+    """A checkpoint holds the scales of `X` as `X` + suffix."""
     block: tuple[int, int]
     """The rows and columns that share a scale."""
+    scale_dtype = "float32"
+    """The narrowest that holds its scales exactly."""
+    pack = 1
+    """How many of a row's values share one stored integer. The first is in its lowest bits."""
+    stored_suffix = ""
+    """A checkpoint holds the values of `X` as `X` + stored_suffix."""
+    constants: tuple[str, ...] = ()
+    """Glob patterns of what else an engine keeps for this format, which no training changes."""
     fused = False
     """The Triton kernel computes this very format, so it isn't inherited. Others run as torch operations."""
 
     def __init_subclass__(cls) -> None:
         cls.fused = vars(cls).get("fused", False)
-        _formats[cls.name] = cls()
+        _kinds.append(cls)
+
+    @classmethod
+    def variants(cls) -> Iterator["Format"]:
+        """The formats that the class stands for, if it has several or none."""
+        yield cls()
+
+    def suits(self, config: Mapping[str, Any], dtype: str) -> bool:
+        """Whether it is what an engine of this dtype has, given a checkpoint's `quantization_config`."""
+        return False
 
     @abstractmethod
     def scales(self, maxima: torch.Tensor) -> torch.Tensor:
@@ -41,19 +66,29 @@ class Format(ABC):
 
     @abstractmethod
     def encode(self, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        """The float32 numbers that are then cast to `dtype`. `scales` has one for each column."""
+        """The float32 numbers that are then cast to `dtype`. `scales` can be broadcast to `values`."""
+
+    def packed(self, values: torch.Tensor) -> torch.Tensor:
+        """From what `encode` gives, or those numbers as integers, to stored integers."""
+        dtype = dtype_named(self.dtype)
+        bits = 8 * dtype.itemsize
+        shifts = torch.arange(0, bits, bits // self.pack, dtype=dtype, device=values.device)
+        return (values.to(dtype).unflatten(-1, (-1, self.pack)) << shifts).sum(-1, dtype=dtype)
+
+    def stored(self, spec: Spec) -> Spec:
+        return Spec((*spec.shape[:-1], spec.shape[-1] // self.pack), self.dtype)
 
     def applies_to(self, spec: Spec) -> bool:
         return spec.dtype in WIDE and len(spec.shape) > 1 and 0 not in spec.shape
 
     def checkpoint(self, tensors: Mapping[str, Spec], names: Collection[str]) -> dict[str, Spec]:
-        """The one in which these tensors are quantised."""
+        """The one in which these tensors are quantised, and which has no constants."""
         found = {}
         for name, spec in tensors.items():
             if name in names:
-                found[name] = Spec(spec.shape, self.dtype)
+                found[name + self.stored_suffix] = self.stored(spec)
                 found[name + self.suffix] = Spec(self.grid(spec.shape), "float32")
-            else:
+            elif not matches(name, self.constants):
                 found.setdefault(name, spec)
         return found
 
@@ -89,10 +124,19 @@ class Format(ABC):
 
 def formats() -> Mapping[str, Format]:
     import_all("changeover.formats")
+    with _lock:
+        while _kinds:
+            _formats.update({one.name: one for one in _kinds.pop(0).variants()})
     return _formats
 
 
+def format_for(config: Mapping[str, Any], dtype: str) -> Format | None:
+    return next((one for one in formats().values() if one.suits(config, dtype)), None)
+
+
 def format_named(name: object) -> Format:
+    if isinstance(name, str) and name in _formats:
+        return _formats[name]
     if not isinstance(name, str) or name not in formats():
         known = ", ".join(f'"{one}"' for one in formats())
         raise UnsupportedError(f"quantize is {name!r:.80}; give {known} or None")

@@ -40,22 +40,23 @@ def kept_narrow(engine: Engine, format_: Format, tensors: Mapping[str, Spec]) ->
     families, wide = families_of(tensors), set[object]()
     refused: set[str] = set()
     for _ in range(_MAX_PASSES):
-        offered = {
-            name: Spec(spec.shape, format_.dtype)
-            if format_.applies_to(spec) and families[name] not in wide
-            else spec
-            for name, spec in left.items()
-        }
+        offered, stored = {}, {}
+        for name, spec in left.items():
+            if format_.applies_to(spec) and families[name] not in wide:
+                stored[name + format_.stored_suffix] = name
+                offered[name + format_.stored_suffix] = format_.stored(spec)
+            else:
+                offered[name] = spec
         probe, failed = _Probe(engine, offered, format_.dtype), set()
         try:
             probe.record()
         except Exception as error:
-            failed = culprits(probe, error)
-        narrow |= probe.narrow
+            failed = {stored.get(name, name) for name in culprits(probe, error)}
+        narrow |= {stored.get(name, name) for name in probe.narrow}
         if not failed:
             break
         wide ^= {families.get(name, name) for name in failed}
-        settled = probe.placed | (failed & refused)
+        settled = {stored.get(name, name) for name in probe.placed} | (failed & refused)
         left = {name: spec for name, spec in left.items() if name not in settled}
         refused |= failed
     return {name for name in narrow if format_.applies_to(tensors[name])}

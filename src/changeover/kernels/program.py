@@ -17,6 +17,7 @@ from changeover.kernels.views import ViewProgram
 from changeover.layout.boxes import Shape, extent
 from changeover.layout.records import WIDE, View, itemsize
 from changeover.plan.copies import MAX_ELEMENTS, Copy, Transform
+from changeover.plan.packing import LOOSE
 
 MAX_RANK = 1 << 16
 Batches = Sequence[Sequence[Copy]]
@@ -145,17 +146,25 @@ def _fits(view: View, size: Shape, sizes: Sequence[int]) -> bool:
 
 
 def _transform_fits(copy: Copy, transform: Transform, side: str, sizes: Sequence[int]) -> bool:
-    delta, scales, size = transform.delta, transform.scales, (copy.rows, copy.columns)
+    format_ = format_named(transform.format) if transform.scales else None
+    kinds = [(format_.dtype, format_.pack)] if format_ else [(dtype, 1) for dtype in WIDE]
+    kinds += [(LOOSE, 1)] if format_ and format_.pack > 1 else []
+    if (copy.target.dtype, transform.pack) not in kinds:
+        return False
+    copy = copy.unpacked()
+    assert copy.transform is not None
+    delta, scales, size = copy.transform.delta, transform.scales, (copy.rows, copy.columns)
+    if side == "source" and not _fits(copy.source, size, sizes):
+        return False
     views: list[tuple[View, Shape]] = []
     if delta and side == "source":
         views += [(view, (*size, delta.rank)) for view in (delta.left, delta.right)]
     if scales and transform.finds_scales == (side == "target"):
-        views.append((scales, transform.grid(*size)))
+        views.append((scales, copy.transform.grid(*size)))
     return (
         all(0 <= start < side for start, side in zip(transform.start, transform.block, strict=True))
         and all(0 < step <= MAX_ELEMENTS for step in transform.steps)
         and (delta is None or delta.rank <= MAX_RANK)
         and copy.source.dtype in WIDE
-        and copy.target.dtype in ([format_named(transform.format).dtype] if scales else WIDE)
         and all(view.dtype == "float32" and _fits(view, shape, sizes) for view, shape in views)
     )

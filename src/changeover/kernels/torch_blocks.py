@@ -1,4 +1,4 @@
-"""Run copies with a transform as torch operations, one row of blocks at a time."""
+"""Run copies with a transform as torch operations, some rows of blocks at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +13,8 @@ from changeover.plan.copies import Copy, Transform
 from changeover.progress import progress
 
 _ROWS, _TILE = 128, 512
+_GPU_ELEMENTS = 1 << 24
+"""In one operation: enough to hide its launch."""
 
 
 class TorchBlocks:
@@ -39,23 +41,27 @@ class TorchBlocks:
         return self._totals
 
     def _run(self, copy: Copy) -> None:
-        transform = copy.transform
-        assert transform is not None
-        grid = transform.grid(copy.rows, copy.columns)
-        blocks = (transform.start[1] + torch.arange(copy.columns) * transform.steps[1]) // transform.block[1]
+        whole, transform = copy.unpacked(), copy.unpacked().transform
+        assert transform is not None and copy.transform is not None
+        grid = transform.grid(copy.rows, whole.columns)
+        blocks = _blocks(transform, 1, whole.columns)
         table = self._scales(transform, grid)
-        for band, row, part in _bands(copy, transform):
+        many = self._device.type == "cuda" and transform.delta is None
+        for band, row, part in _bands(copy, max(_GPU_ELEMENTS // whole.columns * many, _ROWS)):
             progress()
-            values = self._values(part)
-            if table is not None:
-                format_ = format_named(transform.format)
+            values = self._values(loose := part.unpacked())
+            if table is not None and (cut := loose.transform):
+                format_, scales = format_named(cut.format), table[band : band + cut.grid(part.rows, 1)[0]]
                 if not self._store and copy.checksum is None:
-                    _raise_to(table[band], values, blocks)
+                    torch.maximum(bits := scales.view(torch.int32), _maxima(values, cut), out=bits)
                     continue
                 if transform.finds_scales:
-                    maxima = _raise_to(table.new_zeros(grid[1]), values, blocks)
-                    table[band] = cast(format_.scales(maxima), torch.float32)
-                values = format_.encode(values, table[band][blocks])
+                    scales.copy_(
+                        cast(format_.scales(_maxima(values, cut).view(torch.float32)), torch.float32)
+                    )
+                scales = scales[_blocks(cut, 0, part.rows)] if len(scales) > 1 else scales
+                values = format_.encode(values, scales[:, blocks] if grid[1] > 1 else scales)
+                values = format_.packed(values) if copy.transform.pack > 1 else values
             result = cast(values, dtype_named(copy.target.dtype))
             if self._store:
                 tensor_at(self._targets, part.target, (part.rows, part.columns), self._device).copy_(result)
@@ -97,18 +103,34 @@ class TorchBlocks:
         return torch.cat([a @ tile.T for tile in b.split(_TILE)], dim=1)[:rows, :columns]
 
 
-def _bands(copy: Copy, transform: Transform) -> Iterator[tuple[int, int, Copy]]:
-    """(row of blocks, first row, the part of the copy in it)."""
-    row, start, step, height = 0, transform.start[0], transform.steps[0], transform.block[0]
+def _bands(copy: Copy, most: int) -> Iterator[tuple[int, int, Copy]]:
+    """(first row of blocks, first row, part of the copy), in whole rows of blocks and about `most` rows."""
+    assert copy.transform is not None
+    row, start, step, height = 0, copy.transform.start[0], copy.transform.steps[0], copy.transform.block[0]
     while row < copy.rows:
         band, within = divmod(start + row * step, height)
-        rows = min(-((within - height) // step), copy.rows - row)
+        rows = min(-((within - max(most // height, 1) * height) // step), copy.rows - row)
         yield band, row, copy.block(row, rows, 0, copy.columns)
         row += rows
 
 
-def _raise_to(maxima: torch.Tensor, values: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-    """Compared as integers, a NaN beats every number."""
-    columns = values.abs().view(torch.int32).amax(0)
-    maxima.view(torch.int32).scatter_reduce_(0, blocks, columns, "amax")
-    return maxima
+def _blocks(transform: Transform, dim: int, count: int) -> torch.Tensor:
+    """The block of each row, or of each column."""
+    return (transform.start[dim] + torch.arange(count) * transform.steps[dim]) // transform.block[dim]
+
+
+def _maxima(values: torch.Tensor, transform: Transform) -> torch.Tensor:
+    """The bits of each block's largest size. Compared as integers, a NaN beats every number."""
+    found, grid = values.abs().view(torch.int32), transform.grid(*values.shape)
+    for dim, (count, start, side) in enumerate(
+        zip(values.shape, transform.start, transform.block, strict=True)
+    ):
+        if grid[dim] == 1:
+            found = found.amax(dim, keepdim=True)
+        elif (start, transform.steps[dim], count % side) == (0, 1, 0):
+            found = found.unflatten(dim, (-1, side)).amax(dim + 1) if side > 1 else found
+        else:
+            index = _blocks(transform, dim, count).unsqueeze(1 - dim).expand_as(found)
+            shape = (grid[0], found.shape[1]) if dim == 0 else grid
+            found = found.new_zeros(shape).scatter_reduce_(dim, index, found, "amax")
+    return found

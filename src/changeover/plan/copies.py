@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import product
 
+from msgspec.structs import replace
+
 from changeover.formats.base import format_named
 from changeover.layout.boxes import Shape, merge_dims
 from changeover.layout.records import Delta, Record, View, itemsize
@@ -30,6 +32,9 @@ class Transform(Record, frozen=True):
     finds_scales: bool = False
     """Its blocks are whole, so it takes their maxima itself. It writes `scales`, in the target's buffers."""
     format: str | None = None
+    pack: int = 1
+    """How many values each column stands for. Its step, and the strides of the source and the delta, are
+    then from one column's first value to the next one's."""
 
     @property
     def block(self) -> tuple[int, int]:
@@ -46,12 +51,17 @@ class Transform(Record, frozen=True):
         across, left = divmod(self.start[1] + column * self.steps[1], width)
         delta = self.delta and self.delta.at((row, column), (1, 1))
         scales = self.scales and _shifted(self.scales, down, across)
-        return Transform((top, left), self.steps, delta, scales, self.finds_scales, self.format)
+        return Transform((top, left), self.steps, delta, scales, self.finds_scales, self.format, self.pack)
 
 
 def _shifted(view: View, row: int, column: int) -> View:
     offset = view.offset + row * view.strides[0] + column * view.strides[1]
     return View(view.buffer, view.dtype, offset, view.strides)
+
+
+def _across(view: View, times: int, over: int) -> View:
+    """With another stride from column to column."""
+    return replace(view, strides=(view.strides[0], view.strides[1] * times // over, *view.strides[2:]))
 
 
 class Copy(Record, frozen=True, omit_defaults=True):
@@ -76,6 +86,26 @@ class Copy(Record, frozen=True, omit_defaults=True):
         source, target = _shifted(self.source, row, column), _shifted(self.target, row, column)
         transform = self.transform and self.transform.at(row, column)
         return Copy(self.tensors, rows, columns, source, target, transform, self.checksum)
+
+    def unpacked(self) -> "Copy":
+        """Its reading side, with a column for each value."""
+        if (transform := self.transform) is None or (pack := transform.pack) == 1:
+            return self
+        delta = transform.delta and replace(transform.delta, right=_across(transform.delta.right, 1, pack))
+        transform = replace(transform, steps=(transform.steps[0], 1), delta=delta, pack=1)
+        return replace(
+            self, columns=self.columns * pack, source=_across(self.source, 1, pack), transform=transform
+        )
+
+    def packed(self, pack: int) -> "Copy":
+        """The reverse of `unpacked`."""
+        if (transform := self.transform) is None or pack == 1:
+            return self
+        delta = transform.delta and replace(transform.delta, right=_across(transform.delta.right, pack, 1))
+        transform = replace(transform, steps=(transform.steps[0], pack), delta=delta, pack=pack)
+        return replace(
+            self, columns=self.columns // pack, source=_across(self.source, pack, 1), transform=transform
+        )
 
     def writes(self) -> list["Copy"]:
         """All that it writes, as plain copies of those elements onto themselves."""

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import gcd, prod
 
 from changeover.errors import MismatchError, UnsupportedError, some
-from changeover.formats.base import Format, formats
+from changeover.formats.base import WHOLE, Format, formats
 from changeover.layout.boxes import Box, Shape, carve, counts, extent, intersect, locate, show, volume, whole
 from changeover.layout.inventory import matches
 from changeover.layout.records import Piece, Region, dtype_named, itemsize
@@ -36,8 +36,13 @@ def prove_written(
         others[region.view.buffer].append(region)
 
     # A matrix's scales can't be frozen while it is written.
-    filled = [name for name, region in saved if region.view.buffer in copies]
-    scales = {name + one.suffix: one.name for one in formats().values() for name in filled}
+    filled = [(name, region.view.dtype) for name, region in saved if region.view.buffer in copies]
+    scales = {
+        name.removesuffix(one.stored_suffix) + one.suffix: one.name
+        for one in reversed([*formats().values()])
+        for name, dtype in filled
+        if dtype == one.dtype and name.endswith(one.stored_suffix)
+    }
     unwritten = {}
     for buffer in sorted(tensors.keys() | copies.keys()):
         held = tensors[buffer]
@@ -89,18 +94,19 @@ def prove_written(
         )
 
 
-def refuse_bare_casts(manifest: Manifest, format_: Format | None, pieces: Iterable[Piece]) -> None:
+def refuse_bare_casts(manifest: Manifest, pieces: Iterable[Piece]) -> None:
     """Quantised values mean nothing without their scales, and have the names and shapes of plain ones."""
     casts = {}
     for piece in pieces:
         spec, target = manifest.tensors[piece.tensor], piece.view.dtype
-        if spec.dtype != target and not (format_ and format_.dtype == target and format_.applies_to(spec)):
+        if spec.dtype != target:
             kinds = {_kind(spec.dtype), _kind(target)}
             if "narrow" in kinds or kinds == {"wide", "integer"}:
                 casts[piece.tensor] = spec.dtype, target
     if casts:
         source, target = next(iter(casts.values()))
-        offers = [f'Receiver(quantize="{one.name}")' for one in formats().values() if one.dtype == target]
+        fitting = (one for one in formats().values() if one.dtype == target and not one.stored_suffix)
+        offers = [f'Receiver(quantize="{one.name}")' for one in fitting]
         remedy = "start the engine from a checkpoint in the format that is sent"
         if _kind(source) != "wide":
             remedy = "send a model that isn't quantised, or " + remedy
@@ -148,7 +154,7 @@ def prove_blocks(
     """An engine rank takes each block whole or not at all, and takes the scales of those that it does.
 
     Its kernels lay a grid of blocks over its own shard. Where that cuts the checkpoint's blocks, no scale is
-    right for both parts of one of its own.
+    right for both parts of one of its own. A whole row's scale is right for any part of the row.
     """
     boxes: dict[str, tuple[set[Box], set[Box]]] = defaultdict(lambda: (set(), set()))
     for side, pieces in enumerate((quantised, scales)):
@@ -162,9 +168,10 @@ def prove_blocks(
 
 @lru_cache(maxsize=1024)
 def _block_fault(format_: Format, shape: Shape, values: frozenset[Box], scales: frozenset[Box]) -> str | None:
-    size = " x ".join(map(str, format_.block))
+    size = " x ".join("all" if side == WHOLE else str(side) for side in format_.block)
     for box in sorted(values):
-        if _without([(format_.elements(format_.touched(box), shape), "")], list(values)):
+        needed = format_.elements(format_.touched(box), shape)
+        if format_.block[1] != WHOLE and _without([(needed, "")], list(values)):
             return (
                 f"this engine rank takes {{name}}{show(box)} of shape {list(shape)}, which cuts through its "
                 f"{size} blocks; choose a parallel size that splits it between blocks, or leave "
@@ -173,7 +180,7 @@ def _block_fault(format_: Format, shape: Shape, values: frozenset[Box], scales: 
         if _without([(format_.touched(box), "")], list(scales)):
             return (
                 f"this engine rank keeps {{name}}{show(box)} in {format_.name}, but doesn't take its scales "
-                f"from {{name}}{format_.suffix}; only a float32 scale for each {size} block can be filled"
+                f"from {{name}}{format_.suffix}; only a scale for each {size} block can be filled"
             )
     return None
 

@@ -80,11 +80,13 @@ class Manifest:
 
     def quantised(self, format_: Format | None, names: Collection[str]) -> "Manifest":
         """As an engine's loader sees it when these tensors come in a format. Nobody holds their scales."""
-        if format_ is None or not names:
+        if format_ is None or not (names or format_.constants):
             return self
-        suffix = format_.suffix
-        scales = {name + suffix: first + suffix for name, first in self.aliases.items() if name in names}
-        return replace(self, tensors=format_.checkpoint(self.tensors, names), aliases=self.aliases | scales)
+        ends = format_.suffix, format_.stored_suffix
+        tied = {
+            name + end: first + end for name, first in self.aliases.items() if name in names for end in ends
+        }
+        return replace(self, tensors=format_.checkpoint(self.tensors, names), aliases=self.aliases | tied)
 
 
 def check_replicas(samples: Sequence[Mapping[str, int]]) -> None:

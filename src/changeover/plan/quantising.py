@@ -11,16 +11,13 @@ from changeover.layout.boxes import Box, carve, counts, intersect
 from changeover.layout.records import Delta, Piece, View
 from changeover.plan.copies import MAX_ELEMENTS, PLAIN_BLOCK, Copy, Transform
 from changeover.plan.manifest import Manifest
+from changeover.plan.packing import elements_of, is_quantised, pack_of, packed
 from changeover.plan.planner import Distance, Remote, plan, sources_of
 from changeover.plan.scales import Table
 
 _SIDE = 1 << 14
 """A square with this side is the largest copy."""
 assert _SIDE * _SIDE <= MAX_ELEMENTS
-
-
-def is_quantised(manifest: Manifest, format_: Format, piece: Piece) -> bool:
-    return piece.view.dtype == format_.dtype and format_.applies_to(manifest.tensors[piece.tensor])
 
 
 class Planner:
@@ -55,18 +52,18 @@ class Planner:
             self._unfilled[piece.tensor][piece] = [piece.box]
 
         def quantises(piece: Piece) -> bool:
-            return (
-                piece.tensor in self._unfilled
-                and format_ is not None
-                and is_quantised(manifest, format_, piece)
-            )
+            return piece.tensor in self._unfilled and is_quantised(manifest, format_, piece)
 
         plain: list[Piece] = []
         others: list[Piece] = []
         for piece in pieces:
             (others if quantises(piece) or piece.tensor in manifest.adapted else plain).append(piece)
         copies = defaultdict(list, plan(manifest, plain, self._distance, reader, self._remote))
-        for piece, box, rank, source in sources_of(manifest, others, self._distance, reader, self._remote):
+        stored = {elements_of(manifest, format_, piece): piece for piece in others}
+        for wanted, box, rank, source in sources_of(
+            manifest, [*stored], self._distance, reader, self._remote
+        ):
+            piece = stored[wanted]
             if format_ and quantises(piece):
                 copies[rank] += self._quantising(format_, rank, source, piece, box)
             else:
@@ -79,7 +76,7 @@ class Planner:
         self, format_: Format, rank: int, source: Piece, piece: Piece, box: Box
     ) -> Iterator[Copy]:
         """Whole blocks that are read directly find their scales on the way, and so are read only once."""
-        name, rest = piece.tensor, [box]
+        name, rest, pack = piece.tensor, [box], pack_of(format_, piece.view)
         shape, unfilled = self._manifest.tensors[name].shape, self._unfilled[name]
         free = [inner] if source.delta is None and (inner := format_.covered(box, shape)) else []
         for home, holes in unfilled.items() if free else ():
@@ -88,31 +85,27 @@ class Planner:
             if plain and self._in_place(rank, source.view.buffer, buffers):
                 for blocks in filter(None, [intersect(a, b) for a in free for b in holes]):
                     region = format_.elements(blocks, shape)
+                    target = piece.view_of(packed(region, pack))
                     yield from transformed(
-                        source, region, piece.view_of(region), format_, home, finds_scales=True
+                        source, region, target, format_, home, finds_scales=True, pack=pack
                     )
                     free, rest = carve(free, blocks)[1], carve(rest, region)[1]
                     unfilled[home] = carve(unfilled[home], blocks)[1]
         for region in rest:
             self.measured[name].append(format_.touched(region))
-            yield from transformed(
-                source, region, piece.view_of(region), format_, self._table(format_, rank, source)
-            )
+            target, table = piece.view_of(packed(region, pack)), self._table(format_, rank, source)
+            yield from transformed(source, region, target, format_, table, pack=pack)
 
     def _remaining_scales(self, format_: Format, reader: int) -> dict[int, list[Copy]]:
         """They are plain copies out of the tables."""
         pieces = []
         holders: dict[str, dict[Box, list[tuple[int, Piece]]]] = {}
         for name, unfilled in self._unfilled.items():
-            holes = [
-                Piece(name + format_.suffix, b, home.view_of(b))
-                for home, rest in unfilled.items()
-                for b in rest
-            ]
+            holes = [Piece(name, b, home.view_of(b)) for home, rest in unfilled.items() for b in rest]
             if holes:
                 pieces += holes
                 self.measured[name] += [_adjacent(hole.box) for hole in holes]
-                found = holders[name + format_.suffix] = defaultdict(list)
+                found = holders[name] = defaultdict(list)
                 for box, replicas in self._manifest.holders[name].items():
                     found[format_.touched(box)] += [
                         (rank, self._table(format_, rank, source)) for rank, source in replicas
@@ -135,6 +128,7 @@ def transformed(
     scales: Piece | None = None,
     *,
     finds_scales: bool = False,
+    pack: int = 1,
 ) -> Iterator[Copy]:
     """The copies of a box of `source`, with its delta added and then encoded with `scales`."""
     (top, rows, down), (left, columns, across) = box[-2:]
@@ -155,7 +149,7 @@ def transformed(
             _at(view, index),
             _at(target, index),
             None if plain else transform,
-        )
+        ).packed(pack)
         if rows * columns <= MAX_ELEMENTS:
             yield copy
             continue
@@ -163,7 +157,7 @@ def transformed(
         wide = min(columns, max(_SIDE - _SIDE % width, width))
         tall = MAX_ELEMENTS // wide // height * height or height
         for row, column in product(range(0, rows, tall), range(0, columns, wide)):
-            yield copy.block(row, min(tall, rows - row), column, min(wide, columns - column))
+            yield copy.block(row, min(tall, rows - row), column // pack, min(wide, columns - column) // pack)
 
 
 def _at(view: View, index: tuple[int, ...]) -> View:

@@ -134,11 +134,14 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def manifest(self) -> planning.Manifest:
-        """As the trainer has them. It has no holders."""
+        """As the trainer has them. Its boxes are the tiles, which no rank holds."""
         specs = {tensor.name: Spec(tensor.shape, tensor.trained) for tensor in self.tensors}
-        return planning.Manifest(
-            specs, {}, {t.name: t.alias_of for t in self.tensors if t.alias_of is not None}
-        )
+        holders: dict[str, dict[Box, list[Any]]] = defaultdict(dict)
+        for tile in self.tiles:
+            if tile.tensor < len(self.tensors):
+                holders[self.tensors[tile.tensor].name][tile.box] = []
+        aliases = {t.name: t.alias_of for t in self.tensors if t.alias_of is not None}
+        return planning.Manifest(specs, dict(holders), aliases)
 
     def offsets(self, lengths: np.ndarray) -> np.ndarray:
         """Where each tile's entry starts among those of its file."""
@@ -306,8 +309,7 @@ def _check(contents: Contents) -> None:
         if len(tile.box) > planning.MAX_DIMENSIONS or volume(tile.box) > MAX_TILE_ELEMENTS:
             raise ValueError(f"a tile has over {MAX_TILE_ELEMENTS:,} elements")
         boxes[tensors[tile.tensor].name].append(tile.box)
-    holders: Any = {name: dict.fromkeys(found) for name, found in boxes.items()}
-    planning.Manifest(manifest.tensors, holders, manifest.aliases).check()
+    manifest.check()
     try:
         for name, spec in manifest.tensors.items():
             if name not in manifest.aliases and sum(map(volume, boxes[name])) != np.prod(spec.shape):

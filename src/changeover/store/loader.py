@@ -16,6 +16,7 @@ from changeover.layout.records import Piece, View
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 from changeover.plan.manifest import Manifest
+from changeover.plan.packing import elements_of
 from changeover.plan.quantising import Planner, transformed
 from changeover.plan.scales import Table
 from changeover.store.format import Contents
@@ -31,7 +32,7 @@ def needs(
     """The boxes that fill the pieces, and the whole blocks of which the scales are taken."""
     found = defaultdict(list)
     for piece in pieces:
-        found[piece.tensor].append(piece.box)
+        found[piece.tensor].append(elements_of(contents.manifest, format_, piece).box)
     for piece in scales:
         assert format_ is not None
         spans = tuple((first, (count - 1) * step + 1, 1) for first, count, step in piece.box)

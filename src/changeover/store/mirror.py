@@ -193,11 +193,9 @@ class Mirror:
 
 
 def refuse_rounded(contents: f.Contents, taken: Iterable[tuple[str, str]]) -> None:
-    """`taken` has each tensor with a dtype that an engine keeps it in. Only quantising may follow."""
+    """`taken` has each tensor with a dtype that an engine keeps it in. Quantised ones may be left out."""
     rounded = {tensor.name: tensor for tensor in contents.tensors if tensor.dtype != tensor.trained}
-    wrong = {
-        n: dtype for n, dtype in taken if n in rounded and dtype != rounded[n].dtype and itemsize(dtype) > 1
-    }
+    wrong = {n: dtype for n, dtype in taken if n in rounded and dtype != rounded[n].dtype}
     if wrong:
         name, dtype = next(iter(wrong.items()))
         stored, trained = rounded[name].dtype, rounded[name].trained

@@ -16,14 +16,14 @@ from changeover.formats.probe import kept_narrow
 from changeover.kernels.views import tensor_at
 from changeover.layout.boxes import Box, counts, dense_strides, volume, whole
 from changeover.layout.inventory import Buffer, Inventory, reshard
-from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_named, itemsize, storage_at
+from changeover.layout.records import Layout, Piece, Region, View, dtype_named, itemsize, storage_at
 from changeover.layout.watch import Watch
-from changeover.plan.coverage import prove_blocks, prove_written, refuse_bare_casts
+from changeover.plan.coverage import prove_written, refuse_bare_casts
 from changeover.plan.manifest import Manifest
 from changeover.plan.planner import wanted_pieces
-from changeover.plan.quantising import is_quantised
 from changeover.progress import progress
 from changeover.sync import residence
+from changeover.sync.quantised import Quantised, narrowed
 from changeover.tracing.conversion import converted_layout
 from changeover.tracing.learn import learn
 from changeover.tracing.recipe import Recipe, run_epilogue, run_fills
@@ -47,7 +47,10 @@ Sources = Callable[[torch.Tensor], Mapping[str, int] | None]
 
 @runtime_checkable
 class Reviewer(Protocol):
-    """A loader whose engine converts the weights afterwards, and so has to know which of them will arrive."""
+    """A loader whose engine converts the weights afterwards, and so has to know which of them will arrive.
+
+    It may also have an `obstacle`, which is told as the cause if the trainer's tensors turn out not to fit.
+    """
 
     def review(self, sources: Sources) -> Iterable[str]:
         """Called with each new recipe, before any write, and may refuse it. It returns the checkpoint
@@ -94,6 +97,7 @@ class Destination(Landing):
         format_: Format | None = None,
     ) -> None:
         reshard(module)
+        frozen = (*frozen, *format_.constants) if format_ else frozen
         self._load = load
         self._learned_for = manifest.tensors, manifest.aliases
         inventory = Inventory(module, frozen, attributes=load is not None)
@@ -102,7 +106,7 @@ class Destination(Landing):
             placed = place_shards(module, inventory, frozen)
             self._recipe = Recipe(_closest_layout(module, placed, manifest))
             self._device = torch.device("cpu")
-            narrow = _narrowed(self._recipe, format_, manifest.tensors)
+            narrow = narrowed(self._recipe.layout.pieces, format_, manifest.tensors)
         else:
             engine = Engine(module, load, inventory)
             self._device = engine.device
@@ -110,20 +114,18 @@ class Destination(Landing):
             while True:
                 offered = manifest.quantised(format_, narrow)
                 self._recipe = learn(engine, offered.tensors, offered.aliases)
-                if not (missed := _narrowed(self._recipe, format_, offered.tensors)):
+                if not (missed := narrowed(self._recipe.layout.pieces, format_, offered.tensors) - narrow):
                     break
                 narrow |= missed
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # the check's scratch memory
-        recipe, offered = self._recipe, manifest.quantised(format_, narrow)
-        suffix = format_.suffix if format_ else ""
-        self._scaled = {name + suffix: manifest.aliases.get(name, name) for name in narrow}
-        self._scaled |= {name + suffix: name for name in self._scaled.values()}
+        recipe, self._quantised = self._recipe, Quantised(manifest, format_, narrow)
+        offered = self._quantised.offered
         self.pieces = wanted_pieces(offered, recipe.layout)
         saved = [(entry.name, entry.local) for entry in inventory.entries if entry.saved]
         taken = {piece.tensor for piece in self.pieces}.union(recipe.fallback, manifest.aliases)
-        spare = [name for name in manifest.tensors if name not in taken]
-        refuse_bare_casts(manifest, format_, (p for p in self.pieces if p.tensor not in self._scaled))
+        spare = [name for name in manifest.tensors if name not in taken and name not in narrow]
+        refuse_bare_casts(manifest, filter(self._quantised.is_plain, self.pieces))
         prove_written(saved, self.pieces, recipe.covered, frozen, spare)
         self._in_inference_mode = any(
             entry.container[entry.key].is_inference() for entry in inventory.entries
@@ -146,15 +148,8 @@ class Destination(Landing):
             self.buffers.append(Buffer(self._device, torch.Size(spec.shape).numel() * itemsize(spec.dtype)))
         self._assembled: dict[str, torch.Tensor] = {}
 
-        self.scales = [
-            Piece(self._scaled[p.tensor], p.box, p.view) for p in self.pieces if p.tensor in self._scaled
-        ]
+        self.pieces, self.scales = self._quantised.asked(self.pieces, self.buffers)
         """Where scales go, each under the name of the tensor that it scales."""
-        if format_:
-            self.pieces = [piece for piece in self.pieces if piece.tensor not in self._scaled]
-            prove_blocks(
-                manifest, format_, (p for p in self.pieces if is_quantised(manifest, format_, p)), self.scales
-            )
         self.addresses = inventory.addresses
 
     @property
@@ -162,20 +157,14 @@ class Destination(Landing):
         return len(self._diverted.union(self._specs))
 
     def suits(self, manifest: Manifest) -> bool:
-        return self._learned_for == (manifest.tensors, manifest.aliases)
+        return self._learned_for == (manifest.tensors, manifest.aliases) and self._quantised.suits(manifest)
 
     def devices(self) -> set[torch.device]:
         used = self._recipe.buffers() | {piece.view.buffer for piece in (*self.pieces, *self.scales)}
         return {self.buffers[buffer].device for buffer in used}
 
     def taken(self) -> dict[str, list[Box]]:
-        boxes = defaultdict(list)
-        for piece in self.pieces:
-            boxes[piece.tensor].append(piece.box)
-        for name, box in self._recipe.discarded:
-            if name not in self._scaled:
-                boxes[self._learned_for[1].get(name, name)].append(box)
-        return boxes
+        return self._quantised.taken(self.pieces, self._recipe.discarded)
 
     def lasting(self) -> dict[str, list[Piece]]:
         """All the pieces of each tensor that nothing wipes out before the copies of a sync."""
@@ -203,14 +192,15 @@ class Destination(Landing):
         return all(same_bytes(before, self._storage(buffer)) for buffer, before in self._consulted.items())
 
     def targets(self) -> np.ndarray:
-        if not self._specs:
+        if len(self.buffers) == len(self.addresses):
             return self.addresses
         # New each time, because a loader may keep what it is given.
         self._assembled = self._assembled or {
             name: torch.empty(spec.shape, dtype=dtype_named(spec.dtype), device=self._device)
             for name, spec in self._specs.items()
         }
-        return np.concatenate([self.addresses, [tensor.data_ptr() for tensor in self._assembled.values()]])
+        further = [tensor.data_ptr() for tensor in self._assembled.values()] + self._quantised.addresses()
+        return np.concatenate([self.addresses, further])
 
     def before_copies(self) -> None:
         run_fills(self._recipe.fills, self._storage)
@@ -219,12 +209,15 @@ class Destination(Landing):
     def reversible(self) -> bool:
         """Whether the module still shows what the copies wrote, so that its weights can be read back out."""
         written = {piece.view.buffer for piece in (*self.pieces, *self.scales)}
-        return not self._specs and all(written.isdisjoint(step.writes) for step in self._recipe.epilogue)
+        return len(self.buffers) == len(self.addresses) and all(
+            written.isdisjoint(step.writes) for step in self._recipe.epilogue
+        )
 
     def count_write(self) -> None:
         self._watch.count_write()
 
     def after_copies(self) -> None:
+        self._quantised.join_seams(self.targets())
         if self._recipe.epilogue:
             with torch.inference_mode():
                 run_epilogue(self._recipe.epilogue, self._storage)
@@ -269,14 +262,6 @@ class Destination(Landing):
         return storage_at(
             int(self.addresses[buffer]), self.buffers[buffer].nbytes, self.buffers[buffer].device
         )
-
-
-def _narrowed(recipe: Recipe, format_: Format | None, tensors: Mapping[str, Spec]) -> set[str]:
-    """The matrices that a plain copy would round to the format's dtype, with no scale."""
-    if format_ is None:
-        return set()
-    names = {piece.tensor for piece in recipe.layout.pieces if piece.view.dtype == format_.dtype}
-    return {name for name in names & tensors.keys() if format_.applies_to(tensors[name])}
 
 
 def _closest_layout(module: nn.Module, inventory: Inventory, manifest: Manifest) -> Layout:

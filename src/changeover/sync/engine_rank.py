@@ -10,7 +10,7 @@ from changeover.control import messages as m
 from changeover.control.address import Address
 from changeover.control.waits import PlanCut, Waits, out_of_turn
 from changeover.deltas.landing import DeltaLanding
-from changeover.errors import ChangeoverError, Fault, VerificationError, some
+from changeover.errors import ChangeoverError, Fault, MismatchError, UnsupportedError, VerificationError, some
 from changeover.formats.base import Format
 from changeover.layout.inventory import Inventory
 from changeover.memory.chunk import chunks_at, losses_so_far
@@ -130,7 +130,12 @@ class EngineRank:
 
     def _trace(self, manifest: Manifest) -> Destination:
         self._destination = self._held = None
-        destination = Destination(self._module, self._load, manifest, self._frozen, self._format)
+        try:
+            destination = Destination(self._module, self._load, manifest, self._frozen, self._format)
+        except (MismatchError, UnsupportedError) as error:
+            if obstacle := getattr(self._load, "obstacle", None):
+                raise UnsupportedError(f"{obstacle} ({error})", tensors=error.tensors) from error
+            raise
         self._devices = Devices(destination.devices())
         return destination
 

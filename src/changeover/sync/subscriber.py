@@ -13,6 +13,7 @@ from changeover.errors import Fault, MismatchError, VerificationError
 from changeover.layout.boxes import Box, volume
 from changeover.plan.catalogue import Catalogue, Holder
 from changeover.plan.coverage import prove_used
+from changeover.plan.packing import is_quantised
 from changeover.store import format as f
 from changeover.store.history import History, follows, poll_seconds
 from changeover.store.loader import Loader, needs
@@ -130,7 +131,8 @@ class Subscriber:
             rank._learn(Catalogue(contents.manifest, [Holder.of([], {}, None)], {})),
         )
         landing = rank._landing(destination)
-        refuse_rounded(contents, ((p.tensor, p.view.dtype) for p in landing.pieces if volume(p.box)))
+        plain = (p for p in landing.pieces if not is_quantised(contents.manifest, rank._format, p))
+        refuse_rounded(contents, ((p.tensor, p.view.dtype) for p in plain if volume(p.box)))
         wanted = needs(contents, landing.pieces, landing.scales, rank._format)
         device = next(iter(rank._devices.gpus), torch.device("cpu"))
         with rank._devices.current():

@@ -78,6 +78,7 @@ class Worker:
 
     def receive(self):
         module, frozen = self._rank.adapter.module, (*self._config.frozen, *self._rank.adapter.frozen)
+        frozen += ("*weight_shape",)  # of a packed matrix
         for name, parameter in module.named_parameters():
             spared = any(Path(name.removeprefix("_orig_mod.")).match(glob) for glob in frozen)
             if parameter.is_floating_point() and not spared:

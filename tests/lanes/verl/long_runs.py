@@ -243,7 +243,7 @@ def test_lora(tmp_path, trainer):
     )
 
 
-def test_fp8(tmp_path):
+def in_fp8(tmp_path, job):
     # SGLang's Llama can't load block FP8's scales, and verl wants these tokens of a Qwen.
     inputs = jobs.tiny_inputs(
         tmp_path,
@@ -254,7 +254,15 @@ def test_fp8(tmp_path):
         intermediate_size=256,
     )
     fp8 = {f"{ROLLOUT}.quantization": "fp8", f"{ROLLOUT}.tensor_model_parallel_size": 1}
-    steps = train(tmp_path, USUAL | fp8 | inputs)
+    steps = train(tmp_path, job | fp8 | inputs)
     checks.assert_on_policy(steps, most=0.1)
     whole = (tmp_path / "model" / "model.safetensors").stat().st_size
     assert all(step["changeover/bytes"] < 2 * 0.6 * whole for step in steps)  # two replicas, of half the size
+
+
+def test_fp8(tmp_path):
+    in_fp8(tmp_path, USUAL)
+
+
+def test_vllm_fp8(tmp_path):
+    in_fp8(tmp_path, SMALL | FSDP2 | VLLM | CHANGEOVER)

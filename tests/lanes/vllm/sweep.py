@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import torch
 
 from tests.lanes.sweep.architectures import ARCHITECTURES, HEADS, LINEAR, MOE
+from tests.lanes.sweep.compressed import Compressed
 from tests.lanes.sweep.driver import RANKS, Case, main
 from tests.lanes.sweep.fp8 import BlockFP8
 
@@ -41,6 +42,9 @@ CASES = [
     Case("llama", options={"quantization": "fp8"}, variant="quantised to FP8 by vLLM"),
     BlockFP8("qwen3_moe", variant="block FP8"),
     BlockFP8("deepseek_v3", LATENT, variant="block FP8"),
+    Compressed("qwen3_moe", variant="INT4"),
+    Compressed("qwen3_moe", name="fp8-channel-bf16", variant="per-channel FP8"),
+    Compressed("deepseek_v3", LATENT, name="int4-g32-bf16", variant="INT4"),
 ]  # fmt: skip
 _place = {}
 

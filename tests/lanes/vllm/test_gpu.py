@@ -4,7 +4,7 @@ Run it where vLLM and changeover are installed, without environment.sh:
 
     python -m pytest -s tests/lanes/vllm/test_gpu.py
 
-The hand-overs' nine servers start at once and take about 2 GiB of the card each. Their logs are in
+The hand-overs' fifteen servers start at once and take about 2 GiB of the card each. Their logs are in
 pytest's temporary folder. With CHANGEOVER_DRY_RUN=1, in the CPU lane's environment, the same steps run on the
 lane's stand-ins.
 """
@@ -23,6 +23,7 @@ import torch
 
 import changeover
 from tests.lanes.rollbacks import check_rollbacks
+from tests.lanes.sweep.compressed import Compressed
 from tests.lanes.sweep.driver import Case
 from tests.lanes.sweep.fp8 import BlockFP8
 from tests.lanes.vllm.completions import answer_in, is_up, request, until
@@ -39,6 +40,8 @@ MODELS = {
     "dense": Case("qwen3", SIZES | {"tie_word_embeddings": True}),
     "moe": Case("qwen3_moe", EXPERTS),
     "fp8": BlockFP8("qwen3_moe", EXPERTS),
+    "channel": Compressed("qwen3_moe", EXPERTS, name="fp8-channel-bf16"),
+    "int4": Compressed("qwen3_moe", EXPERTS),
 }
 VERSIONS = (1, 2, 1)
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2]}
@@ -48,7 +51,7 @@ FLAGS = [
     "--enforce-eager" if DRY else f"--compilation-config={json.dumps(GRAPHS)}",
 ]  # fmt: skip
 SYNCED = ["--enable-sleep-mode", "--load-format=dummy"]
-"""As verl starts it, so that nothing it serves can have come from a file."""
+"""As verl starts it, so that nothing it serves can have come from a file. compressed-tensors needs a file."""
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_LOGGING_LEVEL": "INFO",
@@ -117,9 +120,8 @@ def servers(request, tmp_path_factory):
                 folder = root / f"{kind}-{version}"
                 MODELS[kind].model(version).save_pretrained(folder)
                 text_processor("text").save_pretrained(folder)
-                started[kind][version] = Server(
-                    folder, folder.with_suffix(".log"), *([] if version else SYNCED)
-                )
+                flags = [] if version else SYNCED[: 1 if isinstance(MODELS[kind], Compressed) else 2]
+                started[kind][version] = Server(folder, folder.with_suffix(".log"), *flags)
                 stack.callback(started[kind][version].close)
         yield started
 

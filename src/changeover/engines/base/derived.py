@@ -67,11 +67,11 @@ def refuse_derived(
 
 
 def refuse_random_scales(model: nn.Module, attributes: Sequence[str]) -> None:
-    """For an engine with dummy weights and a quantised KV cache. Its scales have become Python numbers."""
+    """For an engine with dummy weights whose KV cache has scales. They have become Python numbers."""
     if any(vars(layer).get(name) not in (None, 1.0) for layer in model.modules() for name in attributes):
         raise UnsupportedError(
-            "The scales of its quantised KV cache are dummy weights, which no sync can replace. Start the "
-            "engine on a real checkpoint, or leave its KV cache unquantised."
+            "The scales of its KV cache are dummy weights, which no sync can replace. Start the "
+            "engine on a real checkpoint. Under verl, set actor_rollout_ref.rollout.load_format=auto."
         )
 
 

@@ -16,7 +16,10 @@ from changeover.engines.vllm.pool import Pool, PoolState
 from changeover.engines.vllm.releases import HOOKS
 from changeover.engines.vllm.weights import Weights
 from changeover.errors import ChangeoverError, UnsupportedError
+from changeover.formats.base import format_for
+from changeover.formats.compressed import described
 from changeover.formats.fp8_block import Fp8Block
+from changeover.layout.records import dtype_name
 from changeover.memory.devices import Devices
 
 log = logging.getLogger("changeover")
@@ -37,7 +40,7 @@ class WorkerAdapter(EngineAdapter):
             worker.get_model(), releases.draft_of(worker), config, self._device
         )
         self.module, self.frozen = weights.module, weights.frozen
-        self.quantize = Fp8Block.name if _fp8_blocks(config) else None
+        self.quantize, weights.obstacle = _format_of(config)
         self.dummy = config.load_config.load_format == "dummy"
         if self.dummy:
             refuse_random_scales(self.module, releases.KV_NUMBERS)
@@ -145,6 +148,24 @@ def _check_settings(config: Any) -> None:
         )
     if config.model_config.enable_sleep_mode and releases.sleep_backend(config.model_config) != "cumem":
         raise UnsupportedError('Only the sleep_mode_backend "cumem" is supported. Start the engine with it.')
+
+
+def _format_of(config: Any) -> tuple[str | None, str | None]:
+    """The name of its checkpoint's format, or why that can't be written. The engine can still take a
+    checkpoint that is quantised already, or weights for its other layers."""
+    model = config.model_config
+    if _fp8_blocks(config):
+        return Fp8Block.name, None
+    given = (getattr(one, "quantization_config", None) for one in (model.hf_config, model.hf_text_config))
+    if not isinstance(settings := next(filter(None, given), None), Mapping):
+        return None, None
+    if format_ := format_for(settings, dtype_name(model.dtype)):
+        return format_.name, None
+    return None, (
+        f"The engine's checkpoint is quantised as {described(settings)}, which changeover can't write. Start "
+        "it from one that is unquantised, in block FP8, or in compressed-tensors' per-channel FP8 with "
+        "dynamic activations or symmetric INT4 with groups of 32, 64 or 128."
+    )
 
 
 def _fp8_blocks(config: Any) -> list[int] | None:

@@ -72,7 +72,8 @@ def as_built(layer: nn.Module) -> tuple[dict[str, torch.Tensor], set[str]]:
     """Its parameters before processing, without values; and the other tensors that it had then."""
     layer_info, unrecorded = _records()
     parameters, buffers = layer_info(layer).restore_metadata
-    return dict(parameters), {*buffers, *unrecorded}
+    constants = {name for name in parameters if name.endswith(releases.CONSTANT)}
+    return {n: p for n, p in parameters.items() if n not in constants}, {*buffers, *unrecorded, *constants}
 
 
 def own_buffers(layer: nn.Module) -> list[str]:

@@ -13,6 +13,8 @@ from changeover.engines.base.hooks import Hooks
 HOOKS = Hooks("vllm", "vLLM", oldest="0.24.0", newest="0.36.0")
 DRAFTS = "draft models"
 need, members = HOOKS.need, HOOKS.members
+CONSTANT = "weight_shape"
+"""How the names end of parameters that only note a packed matrix's shape."""
 
 # The plugin and the front end
 
@@ -32,7 +34,7 @@ members(
     "model_config parallel_config offload_config quant_config speculative_config weight_transfer_config",
 )
 members("vllm.config", "VllmConfig.load_config LoadConfig.load_format")
-members("vllm.config:ModelConfig", "dtype enable_sleep_mode")
+members("vllm.config:ModelConfig", "dtype enable_sleep_mode hf_config hf_text_config")
 members(
     "vllm.config:ParallelConfig", "world_size data_parallel_size enable_eplb distributed_executor_backend"
 )
@@ -258,7 +260,7 @@ _PACK_HEAD = need(
 # No class defines the names below. Some layers are given them, and they are read only where they are found.
 ONCE_FLAGS = ("_already_called_process_weights_after_loading", "_zentorch_processed_weights", "processed")
 """A layer, or its method, that has one of these skips its processing."""
-KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point")
 """Optional parameters of attention, which older releases delete once they have been read."""
 KV_NUMBERS = ("_k_scale_float", "_v_scale_float")
 """What they become, if the KV cache is quantised."""

@@ -28,6 +28,9 @@ DRAFT = "draft"
 class Weights:
     """It is also the loader that a Receiver is given."""
 
+    obstacle: str | None = None
+    """See `sync.destination.Reviewer`."""
+
     def __init__(self, target: Any, draft: Any, config: Any, device: torch.device) -> None:
         self._target, self._draft, self._config, self._device = target, draft, config, device
         # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
@@ -135,7 +138,8 @@ class Weights:
                 kept |= {parameter.untyped_storage().data_ptr() for parameter in own.values()}
                 continue
             for name, parameter in own.items():
-                if 0 < parameter.nbytes == parameter.untyped_storage().nbytes():
+                whole = 0 < parameter.nbytes == parameter.untyped_storage().nbytes()
+                if whole and not name.endswith(releases.CONSTANT):
                     found[prefix + name] = parameter.untyped_storage()
         return {name: storage for name, storage in found.items() if storage.data_ptr() not in kept}
 

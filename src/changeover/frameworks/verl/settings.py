@@ -112,8 +112,8 @@ def _problems(config: Any, options: Options) -> list[str]:
             "or use another backend.",
         ),
         (
-            rollout.quantization is not None and (rollout.name, rollout.quantization) != ("sglang", "fp8"),
-            "Of verl's quantised rollouts, only SGLang's fp8 is synced. Use that, or another backend.",
+            rollout.quantization not in (None, "fp8"),
+            "Of verl's quantised rollouts, only fp8 is synced. Use that, or another backend.",
         ),
         (trains_quantised, "QAT's export isn't reproduced. Turn it off, or use another backend."),
         (

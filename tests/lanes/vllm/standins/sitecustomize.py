@@ -18,12 +18,17 @@ os.environ.update(
 )
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
+_COMPRESSED = "vllm.model_executor.layers.quantization.compressed_tensors"
+_EXPERTS = f"{_COMPRESSED}.compressed_tensors_moe.compressed_tensors_moe"
 _AFTER_IMPORT = {
     "vllm": ("cpu_platform", "prepare_torch"),
     "vllm.platforms": ("cpu_platform", "choose_cpu"),
     "vllm._custom_ops": ("cpu_kernels", "install"),
     "vllm._cpu_ops": ("cpu_kernels", "install"),
     "vllm.model_executor.layers.quantization.fp8": ("cpu_fp8", "install"),
+    f"{_COMPRESSED}.compressed_tensors": ("cpu_compressed", "install"),
+    f"{_EXPERTS}_wna16": ("cpu_compressed", "install_int4_experts"),
+    f"{_EXPERTS}_w8a8_fp8": ("cpu_compressed", "install_fp8_experts"),
     "vllm.utils.system_utils": ("cpu_platform", "fork_when_safe"),
     "vllm.distributed.device_communicators.shm_broadcast": ("cpu_platform", "wait_without_spinning"),
     "vllm.distributed.device_communicators.cpu_communicator": ("cpu_collectives", "install"),
