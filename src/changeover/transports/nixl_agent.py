@@ -4,8 +4,9 @@ The agent has no listener, since its metadata travels over our own connections. 
 either, because NIXL's keeps a core busy for as long as the agent lives. So UCX works only inside these calls.
 
 Over TCP, UCX answers a read by sending, and ends the process if such a send fails (`ucp_progress_get_reply`,
-in 1.22). A reader's death must not do that to a trainer. A send fails only if an earlier one has met the
-dead reader, or lay unread when it died. So a pair of agents has one read at a time, which one send answers.
+seen in UCX 1.21 and 1.23). A reader's death must not do that to a trainer. A send fails only if an earlier
+one has met the dead reader, or lay unread when it died. So a pair of agents has one read at a time, which one
+send answers.
 """
 
 import contextlib
@@ -25,8 +26,9 @@ from changeover.layout.records import Record
 OLDEST = "1.1"
 """From this release on, the `nixl` package picks the build for torch's CUDA."""
 ADVICE = "give UCX_NET_DEVICES devices that lead to the other hosts, and see UCX_LOG_LEVEL=info"
-MAX_READ_BYTES = 4 << 20
-_SEGMENT_BYTES = MAX_READ_BYTES + 1024  # with its headers
+_SEGMENT_BYTES = (4 << 20) - 1024
+"""What one send may have. UCX's addresses of version 2 can't state 4 MiB or more."""
+MAX_READ_BYTES = _SEGMENT_BYTES - 3072  # whole pages, with room for the headers
 # A blocking connection would have no deadline.
 _UCX_SETTINGS = f"TCP_TX_SEG_SIZE={_SEGMENT_BYTES},TCP_RX_SEG_SIZE={_SEGMENT_BYTES},TCP_CONN_NB=y"
 Metadata = Annotated[bytes, msgspec.Meta(max_length=1 << 20)]

@@ -24,6 +24,11 @@ SPEC = spec_of(1024)
 # Reads are large, so that a fault leaves one half done.
 OPTIONS = {"route": "nixl", "staging_bytes": 16 << 20, "timeout": TIMEOUT}
 SIGNALS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+KILLS = pytest.mark.parametrize(
+    ("kills", "transports"),
+    [(6, "tcp"), *(pytest.param(*case, marks=pytest.mark.long) for case in [(80, "tcp"), (20, "all")])],
+)
+"""With all of UCX's transports, these hosts read each other's memory as processes on one host do."""
 
 
 def after(owner, name, fault, when=lambda *arguments: True):
@@ -139,12 +144,13 @@ def test_a_lost_trainer_rank_is_named_and_leaves_nothing_and_its_successor_resum
     assert left == [{}]
 
 
-@pytest.mark.parametrize("kills", [8, pytest.param(150, marks=pytest.mark.long)])
-def test_a_trainer_survives_readers_that_are_killed_at_random_moments(cluster, kills):
+@KILLS
+def test_a_trainer_survives_readers_that_are_killed_at_random_moments(cluster, kills, transports):
     """UCX ends a process that answers a read over a TCP connection which has been reset."""
     address, meet = address_on(cluster.hosts[0]), barrier(2)
 
     def train(rank):
+        os.environ["UCX_TLS"] = transports
         trainer = Trainer(address, 1, SPEC, route="nixl", staging_bytes=16 << 20, timeout=20)
         for number in range(kills):
             meet(number)
@@ -162,7 +168,7 @@ def test_a_trainer_survives_readers_that_are_killed_at_random_moments(cluster, k
         Receiver(module, address, replica="a", token=TOKEN).receive()
 
     def serve(rank):
-        module = Sliced(0, 1, SPEC)
+        os.environ["UCX_TLS"], module = transports, Sliced(0, 1, SPEC)
         for number in range(kills):
             meet(number)
             until_the_alarm(doomed, module, random.Random(number))
@@ -172,8 +178,8 @@ def test_a_trainer_survives_readers_that_are_killed_at_random_moments(cluster, k
     run(Side(train, hosts=cluster.hosts[:1]), Side(serve, hosts=cluster.hosts[1:2]))
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(60, marks=pytest.mark.long)])
-def test_an_engine_survives_trainers_that_are_killed_at_random_moments(cluster, kills):
+@KILLS
+def test_an_engine_survives_trainers_that_are_killed_at_random_moments(cluster, kills, transports):
     address, meet = address_on(cluster.hosts[0]), barrier(2)
 
     def doomed(weights, rng):
@@ -182,7 +188,7 @@ def test_an_engine_survives_trainers_that_are_killed_at_random_moments(cluster, 
         Sender(weights, address, route="nixl", staging_bytes=16 << 20, token=TOKEN).send(1)
 
     def train(rank):
-        weights = checkpoint(SPEC, 1)
+        os.environ["UCX_TLS"], weights = transports, checkpoint(SPEC, 1)
         for number in range(kills):
             meet(number)
             until_the_alarm(doomed, weights, random.Random(number))
@@ -190,6 +196,7 @@ def test_an_engine_survives_trainers_that_are_killed_at_random_moments(cluster, 
         Trainer(address, 1, SPEC, route="nixl").send(2)
 
     def serve(rank):
+        os.environ["UCX_TLS"] = transports
         replica = Replica(address, "a", 0, 1, SPEC, timeout=20)
         for number in range(kills):
             meet(number)

@@ -4,8 +4,6 @@ import os
 import subprocess
 import time
 
-import pytest
-
 from changeover.transports import nixl
 from tests.lanes.cluster.jobs import Replica, Trainer, address_on, spec_of
 from tests.support.processes import Side, barrier, run
@@ -107,24 +105,22 @@ def test_a_slow_reader_holds_up_no_other(cluster):
     run(Side(train, hosts=cluster.hosts[:1]), Side(serve, 2, False, hosts=cluster.hosts[1:]))
 
 
-@pytest.mark.parametrize("devices", [None, "eth0"])
-def test_a_sync_within_one_host_listens_on_loopback_unless_the_user_says(cluster, address, devices):
+def test_a_sync_within_one_host_listens_on_loopback_unless_the_user_says(cluster, address):
     host = cluster.hosts[0]
 
-    def work(side):
-        os.environ.pop("UCX_NET_DEVICES", None)
-        os.environ.update({"UCX_NET_DEVICES": devices} if devices else {})
-        side()
-        return listening()
-
     def train(rank):
-        trainer = Trainer(address, 1, route="nixl")
-        return work(lambda: trainer.send(1))
+        del os.environ["UCX_NET_DEVICES"]
+        (trainer := Trainer(address, 1, route="nixl")).send(1)
+        with trainer.sender:
+            return listening()
 
     def serve(rank):
-        replica = Replica(address, "a", 0, size=1)
-        return work(lambda: replica.takes(1))
+        os.environ["UCX_NET_DEVICES"] = "all"
+        (replica := Replica(address, "a", 0, size=1)).takes(1)
+        with replica.receiver:
+            return listening()
 
-    assert run(Side(train, hosts=[host]), Side(serve, hosts=[host])) == 2 * [
-        [{host.ip if devices else "127.0.0.1"}]
+    assert run(Side(train, hosts=[host]), Side(serve, hosts=[host])) == [
+        [{"127.0.0.1"}],
+        [{"127.0.0.1", host.ip}],
     ]

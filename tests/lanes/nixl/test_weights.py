@@ -6,6 +6,7 @@ Most of these are the other routes' own tests. Both sides are on one host, where
 import pytest
 
 import changeover
+from tests.lanes.hardening import test_bad_messages
 from tests.support.processes import Side, run
 from tests.support.weights import Tensors, assert_same, checkpoint, overwrite, poison, sync_exactly
 from tests.sync import test_async, test_fleet, test_moved_tensors, test_resharding
@@ -84,3 +85,8 @@ def test_between_gpu_and_host_memory(address, route, source, target):
         staging_bytes=1 << 17,
     )
     assert report.routes == {route: 2 * 4 * (300 * 640 + 129 * 33)}
+
+
+@pytest.mark.long
+def test_any_one_field_of_any_message_may_be_nonsense(address, route):
+    test_bad_messages.test_any_one_field_of_any_message_may_be_nonsense(address, route)
