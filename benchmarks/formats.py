@@ -1,4 +1,4 @@
-"""FP8 beside verl's quantiser and buckets, and LoRA: python -m benchmarks.formats --help
+"""The quantised formats, FP8 beside verl's, and LoRA: python -m benchmarks.formats --help
 
 One trainer process and one engine process share a device. The engine's loader only looks names up. Each
 method ends with a sync into a poisoned engine, which is compared with plain torch on whole tensors.
@@ -25,6 +25,7 @@ from benchmarks.peers import Verl, copy_ms, load, receive, synchronize
 from changeover import Receiver, Sender
 from changeover.cli.bench.blueprint import Blueprint
 from changeover.cli.bench.command import job_for
+from tests.support.formats import quantise_rows
 
 ATTENTION = ["q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -135,6 +136,26 @@ class FP8(Case):
                 yield name, tensor.clone()
 
 
+class Rows(FP8):
+    """The tensors that verl would quantise, in a format of compressed-tensors."""
+
+    def __init__(self, args, name, floor_bytes):
+        super().__init__(args)
+        self.name, self.title, self.floor_bytes = name, f"bf16 to {name}", floor_bytes
+
+    def methods(self):
+        return {
+            "quantised" + ", verified" * verify: self.ours(self.name, verify=verify)
+            for verify in (False, True)
+        }
+
+    def quantise_all(self):
+        for name, tensor in self.blueprint.version(0, self.device):
+            chosen = self.quantiser.should_quantize_param(name)
+            for end, part in (quantise_rows(tensor, self.name) if chosen else {"": tensor.clone()}).items():
+                yield name + end, part
+
+
 class LoRA(Case):
     floor_bytes = 4
 
@@ -188,7 +209,13 @@ class LoRA(Case):
         return self.blueprint.checkpoint(merged)
 
 
-CASES = {"fp8": FP8, "lora": partial(LoRA, experts=False), "experts": partial(LoRA, experts=True)}
+CASES = {
+    "fp8": FP8,
+    "channel": partial(Rows, name="fp8-channel-bf16", floor_bytes=3),
+    "int4": partial(Rows, name="int4-g128-bf16", floor_bytes=2.5),
+    "lora": partial(LoRA, experts=False),
+    "experts": partial(LoRA, experts=True),
+}
 
 
 def syncs(args, method):

@@ -1,4 +1,4 @@
-"""The quantised formats, worked out on whole tensors, on the CPU, by torch alone."""
+"""The quantised formats, worked out on whole tensors by torch alone."""
 
 import torch
 from torch import nn
@@ -33,9 +33,9 @@ def quantise_rows(tensor, name):
     """{suffix: tensor} in "fp8-channel-bf16", "int4-g32-fp16" or the like, from docs/formats.md."""
     kind, size, short = name.split("-")
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[short]
-    values = tensor.detach().cpu().to(dtype)
+    values = tensor.detach().to(dtype)
     groups = values[:, None] if size == "channel" else values.reshape(len(values), -1, int(size[1:]))
-    scales = groups.abs().amax(-1, keepdim=True) / (448 if kind == "fp8" else 7.5)
+    scales = groups.abs().amax(-1, keepdim=True) / values.new_tensor(448 if kind == "fp8" else 7.5)
     scales[scales == 0] = torch.finfo(dtype).eps
     scaled = (groups / scales + 0).flatten(1)
     if kind == "fp8":

@@ -23,7 +23,7 @@ RANKS = 2
 def stored(weights, name):
     found = {}
     for tensor, values in weights.items():
-        parts = quantise_rows(values, name) if tensor.startswith("q") else {"": values.cpu()}
+        parts = quantise_rows(values.cpu(), name) if tensor.startswith("q") else {"": values.cpu()}
         found |= {tensor + suffix: part for suffix, part in parts.items()}
     return found
 

@@ -45,7 +45,7 @@ class Format(ABC):
     constants: tuple[str, ...] = ()
     """Glob patterns of what else an engine keeps for this format, which no training changes."""
     fused = False
-    """The Triton kernel computes this very format, so it isn't inherited. Others run as torch operations."""
+    """A Triton kernel computes this very format, so it isn't inherited. Others run as torch operations."""
 
     def __init_subclass__(cls) -> None:
         cls.fused = vars(cls).get("fused", False)

@@ -10,6 +10,7 @@ from changeover.formats.compressed import DTYPES, Compressed
 
 class Fp8Channel(Compressed):
     dtype, block, largest, layout = "float8_e4m3fn", (1, WHOLE), 448.0, "float-quantized"
+    fused = True
 
     def __init__(self, short: str) -> None:
         self.name, self.scale_dtype = f"fp8-channel-{short}", DTYPES[short]

@@ -19,6 +19,7 @@ _GROUPS = (32, 64, 128)
 class Int4(Compressed):
     dtype, pack, stored_suffix, constants = "int32", 8, "_packed", ("*weight_shape",)
     largest, layout = 7.5, "pack-quantized"
+    fused = True
 
     def __init__(self, group: int, short: str) -> None:
         self.name, self.block, self.scale_dtype = f"int4-g{group}-{short}", (1, group), DTYPES[short]

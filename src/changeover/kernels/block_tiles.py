@@ -49,7 +49,7 @@ def _product(
 
 
 @triton.jit
-def _widened(values: tl.tensor) -> tl.tensor:
+def widened(values: tl.tensor) -> tl.tensor:
     """Triton's interpreter gets bf16's subnormals wrong."""
     if values.dtype == tl.bfloat16:
         result = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -59,7 +59,7 @@ def _widened(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divided(values: tl.tensor, scale: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def divided(values: tl.tensor, scale: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """Rounded as IEEE division is. A product with the reciprocal is not, until its remainder corrects it."""
     if NATIVE:  # the interpreter's fma rounds twice
         # A power of two keeps the reciprocal and the remainder in range.
@@ -75,7 +75,7 @@ def _divided(values: tl.tensor, scale: tl.tensor, NATIVE: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _rounded(values: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+def rounded(values: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """Float32 as DTYPE, to the nearest. Triton's interpreter would truncate to bf16."""
     if tl.bfloat16 == DTYPE and not NATIVE:
         bits = values.to(tl.uint32, bitcast=True)
@@ -87,17 +87,17 @@ def _rounded(values: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _e4m3_words(values: tl.tensor) -> tl.tensor:
-    """A block's FP8 values, four to a word. The instruction converts a pair, and ptxas 12.8 loses a pair that
+def e4m3_words(values: tl.tensor) -> tl.tensor:
+    """FP8 values, four to a word. The instruction converts a pair, and ptxas 12.8 loses a pair that
     is both packed with another and taken apart, so words can't be put together from single values."""
-    even, odd = tl.split(tl.reshape(values, (_BLOCK, _BLOCK // 4, 2, 2)))
+    even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 4, 2, 2)))
     a, c = tl.split(even)
     b, d = tl.split(odd)
     return tl.inline_asm_elementwise(_CONVERT, "=r,r,r,r,r", [a, b, c, d], tl.uint32, is_pure=True, pack=1)
 
 
 @triton.jit
-def _e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """The bits of the nearest finite FP8. GPUs before Ada have no instruction for it."""
     if NATIVE:
         result = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
@@ -165,10 +165,10 @@ def run_blocks(
         target += row * tl.load(entry + 16) + column * tl.load(entry + 17)
     inside = in_rows & in_columns
 
-    values = _widened(tl.load(source, mask=inside, other=0))
+    values = widened(tl.load(source, mask=inside, other=0))
     if MERGES:
         values += _product(entry, row, column, in_rows, in_columns)
-        values = tl.where(inside, _widened(_rounded(values, SOURCE, NATIVE)), 0)
+        values = tl.where(inside, widened(rounded(values, SOURCE, NATIVE)), 0)
     place = tl.load(entry + 2).to(tl.pointer_type(tl.float32))
     place += down * tl.load(entry + 18) + along * tl.load(entry + 19)
 
@@ -176,15 +176,15 @@ def run_blocks(
         tl.atomic_max(place.to(tl.pointer_type(tl.int32)), _largest(values), sem="relaxed")
     else:
         if SCALES == "none":
-            result = _rounded(values, TARGET, NATIVE)
+            result = rounded(values, TARGET, NATIVE)
         else:
             if SCALES == "found":
                 scale = tl.div_rn(_largest(values).to(tl.float32, bitcast=True), 448.0)
                 scale = tl.where(scale == 0, 1.0, scale)
             else:
                 scale = tl.load(place)
-            scaled = _divided(values, scale, NATIVE)
-            result = _e4m3(scaled, NATIVE)
+            scaled = divided(values, scale, NATIVE)
+            result = e4m3(scaled, NATIVE)
         if STORE:
             tl.store(target, result, mask=inside)
             if SCALES == "found":
@@ -192,7 +192,7 @@ def run_blocks(
         if SUM:
             PER_WORD: tl.constexpr = 32 // TARGET.primitive_bitwidth
             if NATIVE and SCALES != "none":
-                words = _e4m3_words(scaled)
+                words = e4m3_words(scaled)
             else:
                 words = as_words(result, _BLOCK, _BLOCK // PER_WORD)
             starts = ((top + tl.arange(0, _BLOCK)) * columns + left) // PER_WORD

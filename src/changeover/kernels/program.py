@@ -108,21 +108,25 @@ def _kernels(device: torch.device, batches: Batches, store: bool, sums: int) -> 
     choose = _on_host if device.type == "cpu" else _with_triton
     for index, batch in enumerate(batches):
         for copy in batch:
-            kinds[choose(copy)][index].append(copy)
+            kinds[choose(copy, store)][index].append(copy)
     return [kind(device, found, store, sums) for kind, found in kinds.items()]
 
 
-def _on_host(copy: Copy) -> _Kind:
+def _on_host(copy: Copy, store: bool) -> _Kind:
     return TorchBlocks if copy.transform else host.HostProgram if host.has_kernel(copy) else ViewProgram
 
 
-def _with_triton(copy: Copy) -> _Kind:
-    from changeover.kernels import block_table, table  # they import Triton
+def _with_triton(copy: Copy, store: bool) -> _Kind:
+    from changeover.kernels import block_table, row_table, table  # they import Triton
 
     if copy.transform is None:
         return table.TableProgram if table.has_kernel(copy) else ViewProgram
     if copy.transform.format and not format_named(copy.transform.format).fused:
         return TorchBlocks
+    if copy.transform.block[0] == 1:
+        return (
+            row_table.RowProgram if row_table.has_kernel(copy, store or bool(copy.checksum)) else TorchBlocks
+        )
     return block_table.BlockProgram if not copy.checksum or _in_words(copy) else block_table.RaggedSums
 
 

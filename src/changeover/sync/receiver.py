@@ -47,7 +47,7 @@ class Receiver(Endpoint):
         replica: a name shared by the ranks that commit or fail together. Those with none form one engine.
         replica_size: how many ranks the replica has, so that it never joins a sync with fewer.
         token: the Sender's, for a TCP address. The default is in CHANGEOVER_TOKEN.
-        quantize: "fp8-block" fills the FP8 matrices, and their `_scale_inv`, from 16- or 32-bit sources.
+        quantize: a format, such as "fp8-block", whose matrices and scales are filled from wider sources.
         atomic: a version lands beside the module, and is applied whole or not at all. That takes room for two
             more copies of the weights: with True on their device, and with "host" in pinned memory.
     """

@@ -99,7 +99,7 @@ MISTAKES = [
     (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.data_parallel_size=2", "data_parallel_size=1"),
     (QWEN, f"{MODEL}.lora_rank=8", "lora.merge=True"),
     (MOONLIGHT, f"{MODEL}.lora.rank=8 {MODEL}.lora.merge=True", "from FSDP"),
-    (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.quantization=fp8", "quantised"),
+    (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.quantization=torchao", "quantised"),
     (QWEN, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0", "whole number"),
     (QWEN, f"{OPTIONS}.frozen=[visual]", "load_format=auto"),
     (QWEN, f"{OPTIONS}.timout=5", "timout"),
