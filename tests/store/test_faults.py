@@ -293,7 +293,10 @@ def test_a_failed_send_leaves_no_version_and_the_next_is_exact(store):
 def test_a_request_that_hangs_has_a_deadline(store):
     released = threading.Event()
     with Sender(at_step(1), store) as sender:
-        sender._address.timeout, sender._address._write = 0.5, lambda *_: released.wait(60)
+        seen, sender._address.timeout = [], 0.5
+        sender._address._write = lambda *_: (seen.append(sender.status()), released.wait(60))
         with pytest.raises(changeover.TimedOutError, match=r"write data/.*Sender\(timeout=...\)"):
             sender.send()
     released.set()
+    assert (seen[0].phase, seen[0].done_bytes) == ("copy", 0)
+    assert seen[0].total_bytes == sum(tensor.nbytes for tensor in at_step(1).values())

@@ -129,6 +129,13 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
         return np.array([volume(tile.box) * units[tile.tensor] for tile in self.tiles], dtype=np.int64)
 
     @cached_property
+    def tiles_of(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for number, tile in enumerate(self.tiles):
+            found[self.tensors[tile.tensor].name].append(number)
+        return dict(found)
+
+    @cached_property
     def file_of(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.files)), self.files)
 

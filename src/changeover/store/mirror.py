@@ -48,11 +48,13 @@ class Mirror:
     ) -> None:
         self._history, self.contents, self.wanted, self.device = history, contents, wanted, device
         self.store, tensors, numbers = history.store, contents.tensors, []
-        for number, tile in enumerate(contents.tiles):
-            boxes = [tile.box] if wanted is None else wanted.get(tensors[tile.tensor].name, ())
-            if any(intersect(tile.box, box) is not None for box in boxes):
-                progress()
-                numbers.append(number)
+        for name in contents.tiles_of if wanted is None else wanted:
+            progress()
+            for number in contents.tiles_of.get(name, ()):
+                box = contents.tiles[number].box
+                if wanted is None or any(intersect(box, one) is not None for one in wanted[name]):
+                    numbers.append(number)
+        numbers.sort()
         self._numbers = np.array(numbers, dtype=np.int64)
         self._sizes = contents.sizes[self._numbers]
         *self._starts, total = np.cumsum([0, *(-(-self._sizes // 64) * 64)]).tolist()

@@ -102,7 +102,9 @@ class Page:
 
         def emit(changes: Changes) -> None:
             positions, moves = (part.cpu() for part in changes)
-            for number, (first, end) in enumerate(pairwise(np.searchsorted(positions, self.starts).tolist())):
+            for number, (first, end) in enumerate(
+                pairwise(np.searchsorted(positions.numpy(), self.starts).tolist())
+            ):
                 if first < end:
                     progress()
                     entries[number] = encode(
