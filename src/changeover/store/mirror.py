@@ -152,6 +152,7 @@ class Mirror:
         behind = full.sequence - self.record.sequence if self.record and full.parent else 0
         return 0 < behind < f.MAX_CHAIN and behind * full.delta_bytes < full.full_bytes
 
+    @torch.inference_mode()
     def _apply(self, step: _Step) -> None:
         store, memory, groups = self.store, self.values.numpy(), list(self._ranges(step))
         tiles, lengths = step.tiles.tolist(), step.lengths.tolist()
