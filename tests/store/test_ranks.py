@@ -158,6 +158,16 @@ def test_a_rank_alone_is_not_taken_for_its_whole_replica(store):
             receiver.receive()
 
 
+def test_a_replica_with_no_process_group_counts_its_ranks_and_leaves_no_file(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    for _ in range(2):
+        with Receiver(engine_for(), store, replica_size=2), Receiver(engine_for(), store, replica_size=2):
+            with fails("has its 2 ranks already", "Receiver(replica=...)"):
+                Receiver(engine_for(), store, replica_size=2)
+            Receiver(engine_for(), store, replica="other", replica_size=2).close()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
 def test_a_rank_that_is_late_is_named_and_the_next_call_works(store):
     with Sender(at_step(1), store) as sender:
         sender.send()

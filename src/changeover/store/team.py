@@ -14,6 +14,7 @@ import socket
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -46,7 +47,7 @@ class Team:
         self._met: set[int] = set()
         self._step = 0
         self._next_beat = 0.0
-        self._lock: socket.socket | None = None
+        self._leave: Callable[[], None] = lambda: None
         self.told_of_failure = False
         """After a failure: whether it is known that no rank has had the last answer."""
 
@@ -84,15 +85,11 @@ class Team:
         os.makedirs(folder, 0o700, exist_ok=True)
         if (found := os.lstat(folder)).st_uid != os.geteuid() or found.st_mode & 0o077:
             raise ChangeoverError(f"{folder} isn't private to this user; set TMPDIR to a folder of your own")
+        path = f"{folder}/{_digest(name)}"
         for seat in range(size):
-            lock = socket.socket(socket.AF_UNIX)
-            try:
-                lock.bind(f"\0changeover-seat-{_digest(f'{folder} {name}')}-{seat}")
-            except OSError:
-                lock.close()
-            else:
-                team = cls(waits, member, dist.FileStore(f"{folder}/{_digest(name)}", -1), seat, size)
-                team._lock = lock
+            if (lock := _take_seat(path, seat)) is not None:
+                team = cls(waits, member, dist.FileStore(path, -1), seat, size)
+                team._leave = partial(_leave_host, path, size, lock)
                 return team
         raise _crowded(size)
 
@@ -148,8 +145,7 @@ class Team:
 
     def close(self) -> None:
         self._board = None
-        if self._lock is not None:
-            self._lock.close()
+        self._leave()
 
     def _answer(self, leader: int) -> bytes | None:
         note = self._note(f"to {self.seat}")
@@ -239,6 +235,28 @@ class Team:
                 f"the process group's store has gone ({describe(error).splitlines()[0]}); see the log of its "
                 "rank 0, and restart the job"
             ) from error
+
+
+def _take_seat(path: str, seat: int) -> socket.socket | None:
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0changeover-seat-{_digest(path)}-{seat}")
+    except OSError:
+        lock.close()
+        return None
+    return lock
+
+
+def _leave_host(path: str, size: int, own: socket.socket) -> None:
+    """The last to leave removes the board, and holds every seat meanwhile."""
+    own.close()
+    with contextlib.ExitStack() as seats:
+        for seat in range(size):
+            if (lock := _take_seat(path, seat)) is None:
+                return
+            seats.enter_context(lock)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
 
 
 def _board(group: Any, name: str) -> Any:
