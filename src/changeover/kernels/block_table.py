@@ -61,12 +61,7 @@ def _classify(copy: Copy, bases: tuple[int, int], store: bool) -> tuple[_Kind, l
 
 
 class BlockProgram(Launcher[_Kind]):
-    def __init__(
-        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
-    ) -> None:
-        super().__init__(device, FIELDS, len(batches), sums)
-        self._batches, self._store = batches, store
-        self._native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    fields = FIELDS
 
     def _rows(self, sources: list[int], targets: list[int]) -> Iterator[tuple[int, _Kind, list[int]]]:
         store = self._store

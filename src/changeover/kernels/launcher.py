@@ -1,13 +1,15 @@
-"""What both Triton kernels share: a table for each kind of copy, and one launch for each table."""
+"""What the Triton kernels share: a table for each kind of copy, and one launch for each table."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
+
+from changeover.plan.copies import Copy
 
 Kind = TypeVar("Kind")
 """What a kernel is compiled for."""
@@ -42,10 +44,16 @@ class Table:
 
 
 class Launcher(ABC, Generic[Kind]):
-    def __init__(self, device: torch.device, fields: int, batches: int, sums: int) -> None:
+    fields: ClassVar[int]
+
+    def __init__(
+        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
+    ) -> None:
         """`sums` is how many checksums it takes."""
-        self._device, self._fields, self._count = device, fields, batches
+        self._device, self._batches, self._store = device, batches, store
         self._sums_up = sums > 0
+        self._native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+        """Whether the GPU converts to FP8 by itself."""
         self._tables: dict[Kind, Table] = {}
         self._compiled: dict[Kind, tuple[Any, tuple[Any, ...]]] = {}
         self._bound: tuple[np.ndarray, np.ndarray] | None = None
@@ -97,11 +105,11 @@ class Launcher(ABC, Generic[Kind]):
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def _build(self, sources: list[int], targets: list[int]) -> None:
-        rows: dict[Kind, list[list[Sequence[int]]]] = defaultdict(lambda: [[] for _ in range(self._count)])
+        rows: dict[Kind, list[list[Sequence[int]]]] = defaultdict(lambda: [[] for _ in self._batches])
         for batch, kind, row in self._rows(sources, targets):
             rows[kind][batch].append(row)
         self._compiled.clear()
-        self._tables = {kind: Table(self._device, found, self._fields) for kind, found in rows.items()}
+        self._tables = {kind: Table(self._device, found, self.fields) for kind, found in rows.items()}
 
     def _launch(self, kind: Kind, table: Table, first: int, tiles: int) -> None:
         arguments = table.table, table.owners, self._sums, first

@@ -1,10 +1,9 @@
 """Turn copies that quantise along rows into rows of the tables that their Triton kernel walks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import triton.language as tl
 
 from changeover.formats.base import format_named
@@ -51,12 +50,7 @@ def has_kernel(copy: Copy, writes: bool) -> bool:
 
 
 class RowProgram(Launcher[_Kind]):
-    def __init__(
-        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
-    ) -> None:
-        super().__init__(device, FIELDS, len(batches), sums)
-        self._batches, self._store = batches, store
-        self._native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    fields = FIELDS
 
     def _rows(self, sources: list[int], targets: list[int]) -> Iterator[tuple[int, _Kind, list[int]]]:
         for index, batch in enumerate(self._batches):

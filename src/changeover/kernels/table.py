@@ -1,10 +1,9 @@
 """Turn plain copies into rows of the tables that their Triton kernel walks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import triton.language as tl
 
 from changeover.kernels.checksum import exponents, per_word
@@ -92,11 +91,7 @@ def _classify(copy: Copy, bases: tuple[int, int], store: bool) -> tuple[_Kind, _
 
 
 class TableProgram(Launcher[_Kind]):
-    def __init__(
-        self, device: torch.device, batches: Sequence[Sequence[Copy]], store: bool, sums: int
-    ) -> None:
-        super().__init__(device, FIELDS, len(batches), sums)
-        self._batches, self._store = batches, store
+    fields = FIELDS
 
     def _rows(self, sources: list[int], targets: list[int]) -> Iterator[tuple[int, _Kind, _Row]]:
         for index, batch in enumerate(self._batches):

@@ -160,7 +160,7 @@ def _filesystem(scheme: str) -> Any:
             scheme, os.getpid(), frozenset(one for one in os.environ.items() if one[0][:4] == "AWS_")
         )
     except ImportError:
-        raise ChangeoverError("an s3:// address needs s3fs; pip install 'changeover[s3]'") from None
+        raise ChangeoverError("an s3:// address needs s3fs; pip install s3fs") from None
 
 
 @lru_cache(maxsize=4)
