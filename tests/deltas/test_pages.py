@@ -19,10 +19,11 @@ from tests.support.deltas import INTEGERS, nudge
 PAIRS = [
     ("bfloat16", "bfloat16"),
     ("float32", "float16"),
-    ("float32", "float32"),
     ("uint8", "uint8"),
-    ("int64", "int64"),
-    ("float64", "float32"),
+    *(
+        pytest.param(*pair, marks=pytest.mark.long)
+        for pair in [("float32",) * 2, ("int64",) * 2, ("float64", "float32")]
+    ),
 ]
 if ON_GPU:  # Triton's interpreter rounds to bfloat16 by cutting bits off
     PAIRS.append(("float32", "bfloat16"))

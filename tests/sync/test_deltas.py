@@ -72,7 +72,7 @@ def versions(seed, device):
         yield weights, density, fates
 
 
-@pytest.mark.parametrize("cases", [16, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("cases", [10, pytest.param(300, marks=pytest.mark.long)])
 def test_random_layouts_densities_skipped_versions_and_damaged_bases_are_exact(tmp_path, device, cases):
     """Two replicas of different layouts. The trainer's own base is damaged too."""
 
@@ -129,7 +129,7 @@ def test_random_layouts_densities_skipped_versions_and_damaged_bases_are_exact(t
     assert 0 < sparse < dense / 8
 
 
-@pytest.mark.parametrize("atomic", [False, True])
+@pytest.mark.parametrize("atomic", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_500_deltas_in_a_row_end_bit_equal_to_the_trainer(address, device, atomic):
     masters = checkpoint({"a": (128, 256), "b": (999,)}, 1, device)
     module = Tensors({name: torch.zeros_like(tensor, dtype=BF16) for name, tensor in masters.items()})

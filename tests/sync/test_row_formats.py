@@ -73,7 +73,7 @@ def versions(seed, device):
             nudge(tensor, 0.05, version)
 
 
-@pytest.mark.parametrize("cases", [20, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("cases", [12, pytest.param(200, marks=pytest.mark.long)])
 def test_any_sharding_gives_the_bytes_of_the_whole_tensor(tmp_path, device, cases):
     ways = [{}, {"route": "staged", "staging_bytes": 4096}, {"delta": True}, {"route": "network"}]
     ways = ways if device == "cpu" else ways[:3]  # NCCL needs a GPU for each rank
@@ -203,6 +203,21 @@ def test_what_would_give_other_weights_is_refused(address):
 
     module = Transposing({"q": torch.zeros(64, 64, dtype=FP8), "q_scale": torch.zeros(64, 1)})
     refused_here(address, weights, module, "transposes q", quantize="fp8-channel-bf16")
+
+    class Twice(Tensors):
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                getattr(self, name).data.copy_(tensor)
+                if name in ("q", "q_packed"):
+                    self.other.data.copy_(tensor)
+
+    for name, dtype, part in [
+        (NAMES[0], torch.int64, "casts q_packed"),
+        (NAMES[1], torch.int8, "a plain cast"),
+    ]:
+        parts = stored(weights, name)
+        other = torch.zeros_like(next(iter(parts.values())), dtype=dtype)
+        refused_here(address, weights, Twice(parts | {"other": other}), part, quantize=name)
 
     class Narrow(Tensors):
         def load_weights(self, weights):

@@ -45,8 +45,10 @@ class Quantised:
         return cut_words(manifest, self._format, self._values.values()) == self._cuts
 
     def is_plain(self, piece: Piece) -> bool:
-        """Of a piece of what was offered."""
-        return piece.tensor not in self._values and piece.tensor not in self._scales
+        """Of a piece of what was offered. A matrix that keeps its name may also go somewhere as it is."""
+        if self._format and piece.tensor in self._values:
+            return piece.view.dtype != self._format.dtype and not self._format.stored_suffix
+        return piece.tensor not in self._scales
 
     def asked(self, offered: Iterable[Piece], buffers: list[Buffer]) -> tuple[list[Piece], list[Piece]]:
         """The pieces and the scales, under the trainer's names. It adds any buffers that they need."""
@@ -57,10 +59,10 @@ class Quantised:
                 pieces.append(piece)
             elif piece.tensor in self._scales:
                 scales.append(Piece(self._scales[piece.tensor], piece.box, piece.view))
-            elif format_.pack > 1 and min(piece.box[-1][1:]) > 1:
+            elif piece.view.dtype != format_.dtype or (format_.pack > 1 and min(piece.box[-1][1:]) > 1):
                 raise UnsupportedError(
-                    f"the engine's loader takes every few words of {piece.tensor}, which cuts through its "
-                    "groups; leave that layer unquantised",
+                    f"the engine's loader casts {piece.tensor}, or takes only every few of its words; leave "
+                    "that layer unquantised",
                     tensors=[self._values[piece.tensor]],
                 )
             elif not (cuts := self._cuts.get(self._values[piece.tensor])):
