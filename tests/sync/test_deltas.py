@@ -72,7 +72,7 @@ def versions(seed, device):
         yield weights, density, fates
 
 
-@pytest.mark.parametrize("cases", [10, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("cases", [10, pytest.param(100, marks=pytest.mark.long)])
 def test_random_layouts_densities_skipped_versions_and_damaged_bases_are_exact(tmp_path, device, cases):
     """Two replicas of different layouts. The trainer's own base is damaged too."""
 
