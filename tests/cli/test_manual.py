@@ -38,7 +38,7 @@ def test_the_signatures():
         function = getattr(owners[owner] if owner else changeover, member)
         owners.setdefault(result, function)
         real = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-        expected = inspect.Signature([p for p in real if p.name != "self"])
+        expected = inspect.Signature([p for p in real if p.name != "self" and p.name[0] != "_"])
         assert ast.dump(ast.parse(f"def f{parameters}: 0")) == ast.dump(ast.parse(f"def f{expected}: 0")), (
             name
         )

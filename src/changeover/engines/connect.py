@@ -33,6 +33,7 @@ def connect(
     leave_free: float | None = None,
     atomic: bool | Literal["host"] = False,
     delta: bool | Literal["host"] = False,
+    adapter: str | None = None,
 ) -> Link:
     """Link a trainer's `model` to its engines. Nothing moves until the first sync or rollout.
 
@@ -44,6 +45,9 @@ def connect(
 
     With `atomic`, which is that of `Receiver`, an engine serves while a version arrives, and pauses only to
     apply it. A failed sync leaves it on the version that it had, and `link.rollback()` goes back by one.
+
+    With `adapter`, the link sends only a LoRA adapter, which the engines serve under that name on the base
+    that they have. It is the model's adapter of that name, or else its only one. Each has its own link.
 
     `group` is the process group of the trainer's ranks, by default the whole job's. Other ranks make no call.
     `timeout` also limits each wait for an engine, whatever the engine was built with.
@@ -61,7 +65,13 @@ def connect(
         model,
         engine,
         partial(
-            adapt, timeout=timeout, in_flight=in_flight, keep_cache=keep_cache, frozen=frozen, atomic=atomic
+            adapt,
+            timeout=timeout,
+            in_flight=in_flight,
+            keep_cache=keep_cache,
+            frozen=frozen,
+            atomic=atomic,
+            adapter=adapter,
         ),
         Replicas,
         atomic=bool(atomic),
@@ -79,4 +89,5 @@ def connect(
         hf_config=hf_config,
         staging_bytes=staging_bytes,
         delta=delta,
+        _adapter=adapter,
     )

@@ -1,12 +1,13 @@
 """From whatever a user calls an engine to the client that a link drives."""
 
+import re
 from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, get_args
 
 from changeover.arguments import patterns, place_of_copy
 from changeover.engines.base.client import Channel, EngineClient
-from changeover.engines.base.messages import InFlight, LinkConfig
+from changeover.engines.base.messages import LORA_NAME, InFlight, LinkConfig
 from changeover.engines.base.replicas import Replicas
 from changeover.engines.local import LocalEngine
 from changeover.engines.supported import ENGINES
@@ -24,17 +25,29 @@ def adapt(
     keep_cache: bool = False,
     frozen: str | Iterable[str] = (),
     atomic: object = False,
+    adapter: object = None,
 ) -> EngineClient | Replicas:
     """`engine` is an engine's own object, its server's URL, or a list of those, which are replicas."""
     if in_flight not in get_args(InFlight):
         raise ChangeoverError(f'in_flight is {in_flight!r:.80}. Give "drain", "abort" or "keep".')
     if not isinstance(keep_cache, bool):
         raise ChangeoverError(f"keep_cache is {keep_cache!r:.80}. Give True or False.")
+    if adapter is not None and not (isinstance(adapter, str) and re.fullmatch(LORA_NAME, adapter)):
+        raise ChangeoverError(
+            f"adapter is {adapter!r:.80}. Give a name of up to 128 ASCII letters, digits, dots, hyphens and "
+            "underscores."
+        )
+    if adapter and (atomic or frozen):
+        raise ChangeoverError(
+            "An adapter is always loaded whole or not at all, and its base is always kept. Leave out atomic= "
+            "and frozen=."
+        )
     config = LinkConfig(
         in_flight=in_flight,
         keep_cache=keep_cache,
         frozen=patterns("frozen", frozen),
         atomic=place_of_copy("atomic", atomic),
+        lora=adapter or "",
     )
     given = list(engine) if isinstance(engine, list | tuple) else [engine]
     if not given:

@@ -17,6 +17,7 @@ from changeover.layout.inventory import Holder, Inventory, reshard
 from changeover.layout.records import Layout
 from changeover.plan.copies import Copy
 from changeover.plugins import import_all
+from changeover.sources.adapter import no_adapter
 from changeover.sources.shards import Shards
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor] | str | os.PathLike[str]
@@ -33,6 +34,9 @@ class Source(ABC):
     precedence: ClassVar[int] = 0
     """The highest is asked first. Among equals, a subclass is asked before its parent."""
     takes_hf_config: ClassVar[bool] = False
+    takes_adapter: ClassVar[bool] = False
+    adapter: str | None = None
+    """The LoRA adapter to send by itself. None sends the whole model, with its adapters merged."""
 
     def __init__(self, model: Any, ignore: Sequence[str]) -> None:
         self.model, self.ignore = model, ignore
@@ -74,7 +78,13 @@ class Source(ABC):
         )
 
 
-def open_source(model: Model, hf_config: Any, ignore: Sequence[str], among: type[Source] = Source) -> Source:
+def open_source(
+    model: Model,
+    hf_config: Any,
+    ignore: Sequence[str],
+    among: type[Source] = Source,
+    adapter: str | None = None,
+) -> Source:
     """The most specific source that takes the model, of `among` and its subclasses."""
     import_all("changeover.sources")
     kinds = sorted(_family(among), key=lambda kind: (-kind.precedence, -len(kind.__mro__)))
@@ -87,6 +97,10 @@ def open_source(model: Model, hf_config: Any, ignore: Sequence[str], among: type
             f"hf_config is for a Megatron model, and this is a {type(model).__name__}; "
             "leave out Sender(hf_config=...)"
         )
+    if adapter is not None:
+        if not source.takes_adapter:
+            raise no_adapter(model)
+        source.adapter = adapter
     return source
 
 

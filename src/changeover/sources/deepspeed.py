@@ -25,6 +25,8 @@ _BACKGROUND = {"zenflow": "ZenFlow", "reflow": "Reflow", "superoffload": "SuperO
 
 
 class DeepSpeedSource(Source):
+    takes_adapter = True
+
     def __init__(self, model: Any, ignore: Sequence[str]) -> None:
         super().__init__(model, ignore)
         self._meshes = Meshes()
@@ -54,7 +56,9 @@ class DeepSpeedSource(Source):
         compare_gathered(partitioned)
         self._large = {name: one for name, one in partitioned.items() if not vars(one)["ds_persist"]}
         once = list({(id(shard.module), shard.name): shard for shard in shards}.values())
-        return module_shards(self.model, FlatInventory(self.model, self.ignore, once), self.ignore)
+        return module_shards(
+            self.model, FlatInventory(self.model, self.ignore, once), self.ignore, self.adapter
+        )
 
     def _shard_of(self, module: nn.Module, name: str, parameter: Any) -> FlatShard:
         shape = tuple(parameter.ds_shape)

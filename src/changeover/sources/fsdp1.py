@@ -16,6 +16,8 @@ from changeover.sources.shards import Shards
 
 
 class Fsdp1Source(Source):
+    takes_adapter = True
+
     def __init__(self, model: Any, ignore: Sequence[str]) -> None:
         super().__init__(model, ignore)
         self._units, self._meshes = units_of(model), Meshes()
@@ -32,7 +34,9 @@ class Fsdp1Source(Source):
         reshard(self._units)
         shards = [shard for unit in self._units for shard in self._shards_of(unit._handle)]
         hidden = [(unit.module._parameters, "_flat_param") for unit in self._units]
-        return module_shards(self.model, FlatInventory(self.model, self.ignore, shards, hidden), self.ignore)
+        return module_shards(
+            self.model, FlatInventory(self.model, self.ignore, shards, hidden), self.ignore, self.adapter
+        )
 
     def _shards_of(self, handle: Any) -> Iterator[FlatShard]:
         flat, sharded = handle.flat_param, handle.uses_sharded_strategy

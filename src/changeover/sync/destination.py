@@ -16,7 +16,7 @@ from changeover.formats.probe import kept_narrow
 from changeover.kernels.views import tensor_at
 from changeover.layout.boxes import Box, counts, dense_strides, volume, whole
 from changeover.layout.inventory import Buffer, Inventory, reshard
-from changeover.layout.records import Layout, Piece, Region, View, dtype_named, itemsize, storage_at
+from changeover.layout.records import Layout, Piece, Region, Spec, View, dtype_named, itemsize, storage_at
 from changeover.layout.watch import Watch
 from changeover.plan.coverage import prove_written, refuse_bare_casts
 from changeover.plan.manifest import Manifest
@@ -55,6 +55,14 @@ class Reviewer(Protocol):
     def review(self, sources: Sources) -> Iterable[str]:
         """Called with each new recipe, before any write, and may refuse it. It returns the checkpoint
         tensors that can't go straight to the engine's memory, which the report counts as fallback."""
+
+
+class Elastic(nn.Module, ABC):
+    """A module that has no tensors until it knows what the trainer sends."""
+
+    @abstractmethod
+    def fit(self, tensors: Mapping[str, Spec]) -> None:
+        """Called before each new recipe, and may refuse the tensors."""
 
 
 class Landing(ABC):
@@ -97,6 +105,8 @@ class Destination(Landing):
         format_: Format | None = None,
     ) -> None:
         reshard(module)
+        if isinstance(module, Elastic):
+            module.fit(manifest.tensors)
         frozen = (*frozen, *format_.constants) if format_ else frozen
         self._load = load
         self._learned_for = manifest.tensors, manifest.aliases

@@ -81,6 +81,7 @@ class Sender(Endpoint):
         dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
         full_every: int = 20,
         keep: int = 3,
+        _adapter: str | None = None,
     ) -> None:
         base = place_of_copy("delta", delta)
         if route not in (None, *(choices := [name for name, one in routes().items() if one.selectable])):
@@ -112,7 +113,7 @@ class Sender(Endpoint):
             staging_bytes = whole_number("staging_bytes", staging_bytes, 1024, 1 << 40)
         receivers, timeout = whole_number("receivers", receivers, 1, MAX_RANKS), seconds("timeout", timeout)
         rank, ranks = process_group(group) or (0, 1)
-        source = open_source(model, hf_config, patterns("ignore", ignore))
+        source = open_source(model, hf_config, patterns("ignore", ignore), adapter=_adapter)
         place = (
             Store(str(address), timeout, _TIMEOUT)
             if is_store(address)

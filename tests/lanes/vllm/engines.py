@@ -84,9 +84,9 @@ def version(engine):
 class Stream(threading.Thread):
     """A request in flight. It has its first token when the constructor returns."""
 
-    def __init__(self, server, prompt, tokens):
+    def __init__(self, server, prompt, tokens, **more):
         super().__init__(daemon=True)
-        self._server, self._body = server, request(prompt, tokens, stream=True)
+        self._server, self._body = server, request(prompt, tokens, stream=True, **more)
         self.prompt, self.tokens, self.logprobs, self.reason, self._wanted = prompt, [], [], None, True
         self.start()
         self.wait_for(1)

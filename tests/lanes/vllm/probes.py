@@ -86,3 +86,10 @@ class Probes:
                 "python_create_and_map",
                 lambda map_: (map_(), _once(cumem, "python_create_and_map", fail)),
             )
+
+    def probe_adapter_fault(self, step):
+        from changeover.engines.vllm.slots import WorkerSlots
+        from tests.lanes.adapters import fail_once
+
+        if self.rank == self.parallel_config.world_size - 1:
+            fail_once(step, WorkerSlots)

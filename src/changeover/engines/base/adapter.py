@@ -8,7 +8,9 @@ from typing import Protocol
 from torch import nn
 
 from changeover.engines.base.messages import LinkConfig
+from changeover.engines.base.slots import Slots
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
+from changeover.errors import UnsupportedError
 from changeover.tracing.sandbox import Loader
 
 
@@ -73,6 +75,12 @@ class EngineAdapter(ABC):
     @abstractmethod
     def resume(self, tags: set[str]) -> None:
         """Take this memory back, or raise and leave it released."""
+
+    def slots(self) -> Slots:
+        """Those for LoRA adapters. It is asked until it first succeeds."""
+        raise UnsupportedError(
+            "Only SGLang and vLLM have slots for adapters. Leave out adapter= to send the weights merged."
+        )
 
     def prepare(self) -> None:  # noqa: B027
         """A sync is next, and the weights are awake. What fails here fails before the trainer waits."""

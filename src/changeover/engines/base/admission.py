@@ -55,6 +55,11 @@ class Scheduler(ABC):
     def publish(self, version: int) -> None:
         """Make it the version that the engine's answers report."""
 
+    def publish_lora(self, name: str, *, keep_cache: bool) -> bool:
+        """Serve the adapter that the ranks have loaded. Unless `keep_cache`, new requests for it find nothing
+        in the caches that an older version computed. False if that takes clearing them."""
+        raise NotImplementedError
+
     def agree(self, flag: bool) -> bool:
         """Whether it is true for any of the schedulers that run in step with this one."""
         return flag

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 import msgspec
 
 from changeover.engines.base.admission import Admission, Operation, Scheduler
-from changeover.engines.base.messages import RESTING, Answer, Command
+from changeover.engines.base.messages import RESTING, Answer, Command, LinkConfig
 from changeover.engines.base.state import KV_CACHE, State, furthest
 from changeover.errors import ChangeoverError, Fault, describe
 from changeover.sync.engine_interface import answer_seconds
@@ -90,6 +90,8 @@ class Gate:
         ):
             return answers
         answers = ask(command)
+        if verb == "receive" and config.lora:
+            return self.observe(answers if _failed(answers) else self._load_lora(config, ask))
         if command.verb == "learn":
             answers = [msgspec.structs.replace(answer, untraced=True) for answer in answers]
         elif verb in ("apply", "rollback") and _failed(answers):
@@ -104,6 +106,18 @@ class Gate:
                 self._scheduler.publish(answers[0].version)
         return self.observe(answers)
 
+    def _load_lora(self, config: LinkConfig, ask: Ask) -> list[Answer]:
+        """The caches keep what the base and the other adapters have computed."""
+        if _failed(answers := ask(Command("load_lora", config))):
+            after = ask(Command("undo_lora", config))
+            self._stale |= _failed(after)
+            return _with_faults(after, answers)
+        apart = self._scheduler.publish_lora(config.lora, keep_cache=config.keep_cache)
+        # A request that was kept would go on from the older version's KV.
+        self._stale |= (self._scheduler.running() or not apart) and not config.keep_cache
+        log.info("engine: adapter %s is at version %d", config.lora, answers[0].lora_version)
+        return answers
+
     def _undo(self, command: Command, answers: list[Answer], ask: Ask) -> list[Answer]:
         """The ranks that succeeded follow those that failed back. If they can't, the engine serves
         nothing."""
@@ -114,9 +128,11 @@ class Gate:
                 after := ask(Command("rollback", command.config, version=command.version))
             ):
                 after = ask(Command("withhold", command.config))
-        return [
-            msgspec.structs.replace(now, fault=then.fault) for now, then in zip(after, answers, strict=True)
-        ]
+        return _with_faults(after, answers)
+
+
+def _with_faults(after: list[Answer], failed: list[Answer]) -> list[Answer]:
+    return [msgspec.structs.replace(now, fault=then.fault) for now, then in zip(after, failed, strict=True)]
 
 
 def _failed(answers: list[Answer]) -> bool:

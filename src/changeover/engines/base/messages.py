@@ -32,14 +32,20 @@ Verb = Literal[
     "apply",
     "rollback",
     "withhold",
+    "load_lora",
+    "undo_lora",
 ]
 """Those of `sync.engine_interface`, and three more. `check` changes nothing, and fails if a sync or a
 sleep would be refused. `pause` closes admission and deals with requests in flight. `receive` follows it, and
 opens admission when it ends; `resume` does so when no `receive` will come.
 
-The last six are for atomic links. `prefetch` returns at once, and leaves a thread receiving. Before an
-`apply`, the Gate ends that thread with `landed`, and if a rank's loader has yet to be traced, has it `learn`
-instead. `withhold` has an engine refuse requests until its next sync."""
+The six from `prefetch` on are for atomic links. `prefetch` returns at once, and leaves a thread receiving.
+Before an `apply`, the Gate ends that thread with `landed`, and if a rank's loader has yet to be traced, has
+it `learn` instead. `withhold` has an engine refuse requests until its next sync.
+
+The Gate follows the `receive` of a LoRA adapter with `load_lora`, and if that fails on any rank, with
+`undo_lora`."""
+LORA_NAME = r"[A-Za-z0-9._-]{1,128}"
 RESTING = ("pause", "receive", "sleep", "apply", "rollback")
 """Those that need the engine at rest."""
 
@@ -56,6 +62,8 @@ class LinkConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     token: str | None = None
     """None leaves it to the engine's own environment."""
     atomic: Literal["device", "host"] | None = None
+    lora: Annotated[str, msgspec.Meta(max_length=128)] = ""
+    """The name of the LoRA adapter that the link sends. Empty if it sends the whole model."""
 
 
 class Command(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -72,6 +80,8 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     rank: int = 0
     """Unique within the engine."""
     version: int = 0
+    lora_version: int = 0
+    """That of the link's adapter."""
     state: State = "serving"
     refusal: str | None = None
     """Why this rank can't serve a request now."""

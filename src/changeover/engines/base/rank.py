@@ -9,6 +9,7 @@ from functools import partial
 from changeover.control.address import is_tcp
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.atomic import AtomicUpdates
+from changeover.engines.base.loras import Loras
 from changeover.engines.base.messages import Answer, Command, LinkConfig
 from changeover.engines.base.state import WEIGHTS, Guard, StockStep
 from changeover.errors import ChangeoverError, Fault, MismatchError, some
@@ -30,6 +31,7 @@ class Rank:
         """Of the last sync, if it succeeded."""
         self._receiver: Receiver | None = None
         self._updates: AtomicUpdates | None = None
+        self._loras = Loras(adapter)
         self._lost = self._unfrozen() if adapter.dummy else []
 
     def answer(self, command: Command) -> Answer:
@@ -49,6 +51,7 @@ class Rank:
         return Answer(
             rank=self.adapter.rank,
             version=self.guard.version,
+            lora_version=self._loras.version(self.config.lora),
             state=self.guard.state,
             refusal=self.guard.refusal,
             released=tuple(sorted(self.guard.released)),
@@ -75,7 +78,8 @@ class Rank:
         if WEIGHTS in tags and self._updates is not None:
             self._updates.stop()  # a prefetch of deltas reads the weights
         if WEIGHTS in tags and self.guard.weights_awake and not kept:
-            adapter.together(lambda: adapter.static.keep(self._frozen))
+            kept = bool(self.config.lora)  # no sync of an adapter would bring the base back
+            adapter.together(lambda: adapter.static.keep(("*",) if kept else self._frozen))
             self._lost = list(dict.fromkeys(self._lost + adapter.static.dropped))
         self.guard.release(tags, partial(adapter.release, keep_weights=keep_weights), keeps_weights=kept)
 
@@ -113,6 +117,8 @@ class Rank:
         adapter, guard = self.adapter, self.guard
         if command.verb != "detach":
             self._adopt(command.config)
+        if command.config.lora and self._run_for_lora(command):
+            return
         match command.verb:
             case "attach":
                 self._attached()
@@ -155,6 +161,46 @@ class Rank:
             case "detach" if command.config == self.config:
                 self._detach()
 
+    def _run_for_lora(self, command: Command) -> bool:
+        """False if it is a command that every link's is alike."""
+        loras, guard, config = self._loras, self.guard, command.config
+        match command.verb:
+            case "attach":
+                self._check_base(config)
+                loras.attach(config)
+            case "check" | "pause":
+                self._check_base(config)
+            case "receive":
+                guard.begin_update()
+                try:
+                    loras.receive(config)
+                finally:
+                    guard.end_sync(None, wrote=False)
+            case "load_lora":
+                loras.load(config.lora)
+            case "undo_lora":
+                try:
+                    loras.undo(config.lora)
+                except BaseException:
+                    guard.end_sync(None, wrote=True)
+                    raise
+            case "detach":
+                loras.detach(config)
+            case _:
+                return False
+        return True
+
+    def _check_base(self, config: LinkConfig) -> None:
+        self.adapter.check(config)
+        self._loras.check(config.lora)
+        if self._lost or not self.guard.whole:
+            raise MismatchError(
+                "The engine has no base for the adapter: its weights are dummy weights, or were dropped in a "
+                "sleep or half written. Send the base once, by a link without adapter= and inside `with "
+                "model.disable_adapter():`, or restart the engine on the base's checkpoint.",
+                tensors=self._lost,
+            )
+
     def _adopt(self, config: LinkConfig) -> None:
         """One link at a time has a Receiver, so a trainer that died can't keep its memory mapped here."""
         if config != self.config:
@@ -163,7 +209,7 @@ class Rank:
             self.config = config
 
     def _check_link(self, config: LinkConfig) -> None:
-        self.adapter.check(config)
+        self._check_base(config) if config.lora else self.adapter.check(config)
         opens = os.path.isdir(config.address) and os.access(config.address, os.R_OK | os.W_OK | os.X_OK)
         if not opens and not is_tcp(config.address):
             raise ChangeoverError(

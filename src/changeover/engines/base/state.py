@@ -52,6 +52,11 @@ class Guard:
         return WEIGHTS not in self.released
 
     @property
+    def whole(self) -> bool:
+        """Whether the weights are all there, or will be on waking."""
+        return self._filled and not self._broken
+
+    @property
     def state(self) -> State:
         if self._updating:
             return "updating"

@@ -15,6 +15,7 @@ from changeover.engines.base.static import StaticState
 from changeover.engines.sglang import releases
 from changeover.engines.sglang.releases import HOOKS, message
 from changeover.engines.sglang.scheduler import Ranks
+from changeover.engines.sglang.slots import SGLangSlots
 from changeover.engines.sglang.weights import Weights
 from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.memory.devices import identify
@@ -98,6 +99,9 @@ class SGLangAdapter(EngineAdapter):
             releases.RESUME.of(self._updater)(message("ResumeMemoryOccupationReqInput", tags=sorted(asleep)))
             self._released -= asleep
             self._synchronize()
+
+    def slots(self) -> SGLangSlots:
+        return SGLangSlots(self._scheduler, self._device)
 
     def prepare(self) -> None:
         self._synchronize()  # a request that is kept in place may have a forward pass under way

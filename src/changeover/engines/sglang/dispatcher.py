@@ -28,16 +28,15 @@ class Dispatcher:
         adapter = SGLangAdapter(scheduler, self._ranks)
         self._rank = Rank(adapter)
         self._updates = StockUpdates(self._ranks, self._rank, adapter.weights)
-        self._gate = Gate(
-            SGLangScheduler(scheduler, self._ranks, dispatch), paused=releases.is_paused(scheduler)
-        )
+        self._requests = SGLangScheduler(scheduler, self._ranks, dispatch)
+        self._gate = Gate(self._requests, paused=releases.is_paused(scheduler))
         self.admission = self._gate.admission
 
     def take(self, requests: list[Any]) -> None:
         """On every turn of the loop."""
         admission, kinds = self.admission, list(map(releases.kind_of, requests))
         if not (admission.closed or admission.refusal) and {None, "work", "abort"}.issuperset(kinds):
-            self._dispatch(requests)
+            self._requests.admit_all(requests)
             return
         for request, kind in zip(requests, kinds, strict=True):
             if kind == "work":

@@ -12,7 +12,17 @@ def announce(front: Any, text: str, message: str) -> None:
     """The front end keeps a version of its own, which must follow a sync that has committed."""
     answers = from_message(message)
     whole = answers and not any(one.error or one.untraced for one in answers)
-    if answers and whole and decode_command(text).verb in ("receive", "apply", "rollback"):
+    if not (answers and whole) or (command := decode_command(text)).verb not in (
+        "receive",
+        "apply",
+        "rollback",
+    ):
+        return
+    if name := command.config.lora:
+        # Pinned here, since the front end would load an adapter that it has evicted from a file.
+        if name not in front.lora_registry.get_all_adapters():
+            front.lora_registry._register_adapter(releases.lora_reference(name, pinned=True))
+    else:
         front._update_weight_version_if_provided(str(answers[0].version))
         # As after SGLang's own updates, in the releases that have this cache.
         getattr(getattr(front, "mm_processor", None), "clear_preprocess_cache", tuple)()

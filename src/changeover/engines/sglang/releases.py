@@ -344,3 +344,46 @@ def draft_runners(scheduler: Any) -> list[Any]:
                 waiting += vars(item).values()
     runner = type(scheduler.tp_worker.model_runner)
     return [item for item in seen.values() if isinstance(item, runner) and item.is_draft_worker]
+
+
+# LoRA adapters
+
+LORA = "adapters"
+_LORA, _LINEAR = "sglang.srt.lora", "sglang.srt.layers.linear"
+LINEAR = HOOKS.need(f"{_LINEAR}:LinearBase", feature=LORA)
+LORA_STACKS = HOOKS.need(f"{_LORA}.utils:get_stacked_multiply", feature=LORA)
+_REFERENCE = HOOKS.need(f"{_LORA}.lora_registry:LoRARef", feature=LORA)
+_EMPTY_SLOT = HOOKS.need(f"{_LORA}.mem_pool:EMPTY_SLOT", feature=LORA)
+for _owner, _names in {
+    _SCHEDULER: "enable_lora",
+    _RUNNER: "lora_manager",
+    _IO: "TokenizedGenerateReqInput.lora_id TokenizedGenerateReqInput.extra_key "
+    "TokenizedEmbeddingReqInput.lora_id LoRAUpdateOutput.success LoRAUpdateOutput.error_message",
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "lora_registry",
+    f"{_LORA}.lora_registry:LoRARegistry": "get_all_adapters _register_adapter",
+    f"{_LORA}.lora_registry:LoRARef": "lora_id lora_name lora_path pinned",
+    f"{_LORA}.lora_manager:LoRAManager": "dtype max_lora_rank enable_lora_overlap_loading lora_modules "
+    "lora_refs memory_pool fetch_new_loras load_lora_adapter_from_tensors unload_lora_adapter",
+    f"{_LORA}.mem_pool:LoRAMemoryPool": "uid_to_buffer_id buffer_id_to_uid eviction_policy",
+    f"{_LORA}.eviction_policy:EvictionPolicy": "remove",
+    f"{_LORA}.layers:BaseLayerWithLoRA": "base_layer",
+    _LINEAR: "LinearBase.input_size LinearBase.output_size MergedColumnParallelLinear.output_sizes",
+    f"{_LINEAR}:QKVParallelLinear": "total_num_heads total_num_kv_heads head_size v_head_size",
+}.items():
+    HOOKS.members(_owner, _names, feature=LORA)
+HOOKS.need(f"{_LORA}.lora_manager:LoRAManager.attn_dp_enabled", since="0.5.23", feature=LORA)
+LORA_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+"""The fused layers whose parts' adapters SGLang joins."""
+
+
+def lora_reference(name: str, *, pinned: bool = False) -> Any:
+    """SGLang's record of one of our adapters. Its id is the same in every process and for every version."""
+    own = f"changeover:{name}"
+    return _REFERENCE.get()(lora_id=own, lora_name=name, lora_path=own, pinned=pinned)
+
+
+def free_slot(pool: Any, lora_id: str) -> None:
+    """Older releases leave an adapter in its slot when they unload it."""
+    if (slot := pool.uid_to_buffer_id.pop(lora_id, None)) is not None:
+        pool.buffer_id_to_uid[slot] = _EMPTY_SLOT.get()
+        pool.eviction_policy.remove(lora_id)

@@ -57,9 +57,24 @@ class SGLangScheduler(Scheduler):
         """`dispatch` is SGLang's own."""
         self._scheduler, self._ranks, self._dispatch = scheduler, ranks, dispatch
         self._versions = Versions(scheduler)
+        self._lora_keys: dict[str, int] = {}
+        """By the id of each of our adapters, a number that no other version of it has had."""
+        self._unkeyed = False
 
     def admit(self, request: Any) -> None:
-        self._dispatch([request])
+        self.admit_all([request])
+
+    def admit_all(self, requests: list[Any]) -> None:
+        """The prefix cache keeps requests with different `extra_key`s apart."""
+        for request in requests if self._lora_keys else ():
+            for one in getattr(request, "batch", [request]) if releases.kind_of(request) == "work" else ():
+                if one.lora_id not in self._lora_keys:
+                    continue
+                if not hasattr(one, "extra_key"):  # an embedding request
+                    self._unkeyed = True
+                else:
+                    one.extra_key = f"{one.extra_key or ''}|{self._lora_keys[one.lora_id]}|"
+        self._dispatch(requests)
 
     def refuse(self, request: Any, reason: str) -> None:
         if releases.kind_of(request) == "abort":  # it was held behind requests that it may be meant for
@@ -101,6 +116,11 @@ class SGLangScheduler(Scheduler):
 
     def publish(self, version: int) -> None:
         self._versions.publish(str(version))
+
+    def publish_lora(self, name: str, *, keep_cache: bool) -> bool:
+        own = releases.lora_reference(name).lora_id
+        self._lora_keys[own] = self._lora_keys.get(own, 0) + (not keep_cache)
+        return not self._unkeyed
 
     def agree(self, flag: bool) -> bool:
         return self._ranks.any(flag)[0]

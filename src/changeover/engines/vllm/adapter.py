@@ -14,6 +14,7 @@ from changeover.engines.base.state import KV_CACHE, WEIGHTS
 from changeover.engines.vllm import releases
 from changeover.engines.vllm.pool import Pool, PoolState
 from changeover.engines.vllm.releases import HOOKS
+from changeover.engines.vllm.slots import WorkerSlots
 from changeover.engines.vllm.weights import Weights
 from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.formats.base import format_for
@@ -91,6 +92,9 @@ class WorkerAdapter(EngineAdapter):
                 f"Its {' and '.join(sorted(tags))} memory couldn't be mapped again ({error}). Free some of "
                 "the GPU and try again, or start the engine with a lower gpu_memory_utilization."
             ) from error
+
+    def slots(self) -> WorkerSlots:
+        return WorkerSlots(self._worker)
 
     def prepare(self) -> None:
         self._weights.study()

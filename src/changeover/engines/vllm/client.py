@@ -8,11 +8,13 @@ from changeover.background import Background
 from changeover.engines.base.client import Channel, PolledChannel
 from changeover.engines.base.messages import Answer, Command, decode_answers, encode
 from changeover.engines.vllm.methods import COMMAND, GREETING, STATUS
-from changeover.engines.vllm.releases import HOOKS
+from changeover.engines.vllm.releases import HOOKS, LORA_PATH
 from changeover.errors import ChangeoverError, MismatchError, PeerLostError, UnsupportedError, describe
 
 if TYPE_CHECKING:
     from changeover.engines.base.http import Server
+
+_LOAD_LORA = "/v1/load_lora_adapter"
 
 
 def for_object(engine: object) -> Channel | None:
@@ -63,6 +65,33 @@ class _ToServer(RpcChannel):
 
     def close(self) -> None:
         self._server.close()
+
+    def call(self, command: Command, seconds: float | None) -> list[Answer]:
+        answers, name = super().call(command, seconds), command.config.lora
+        if name and command.verb in ("attach", "receive") and not any(one.error for one in answers):
+            self._list_lora(name, command.config.timeout, sent=command.verb == "receive")
+        return answers
+
+    def _list_lora(self, name: str, seconds: float, *, sent: bool) -> None:
+        """The front end keeps its own list of the names that requests may give. Until the adapter has been
+        sent, this only checks that it can be added."""
+        reply = self._server.get("/v1/models", seconds)
+        cards = reply.body.get("data", []) if isinstance(reply.body, dict) else []
+        if listed := [card for card in cards if card.get("id") == name]:
+            if listed[0].get("root") != LORA_PATH:
+                raise ChangeoverError(
+                    f"{self.name} already serves a model or a file as {name!r}. Give adapter= another name."
+                )
+        elif sent:
+            body = {"lora_name": name, "lora_path": LORA_PATH}
+            if (reply := self._server.post(_LOAD_LORA, body, seconds)).status != 200:
+                raise ChangeoverError(
+                    f"{self.name} has the adapter, but wouldn't list it: {reply.body!s:.500}. Sync again."
+                )
+        elif self._server.get(_LOAD_LORA, seconds).status == 404:
+            raise UnsupportedError(
+                f"{self.name} takes no new adapters. Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+            )
 
     def rpc(self, method: str, timeout: float | None, args: list[str], seconds: float | None) -> Any:
         reply = self._server.post(

@@ -306,3 +306,30 @@ def head_packing(module: Any) -> Callable[[], None] | None:
 def finish_attention(layer: Any, dtype: Any) -> None:
     step = getattr(layer, STEP)
     step(*[dtype][: len(inspect.signature(step).parameters)])  # newer layers know their dtype
+
+
+# LoRA adapters
+
+LORA = "adapters"
+LORA_PATH = "changeover"
+"""What stands for the file of an adapter that a link sends."""
+LORA_REQUEST = need("vllm.lora.request:LoRARequest", feature=LORA)
+LORA_MODEL = need("vllm.lora.lora_model:LoRAModel", feature=LORA)
+LORA_SETTINGS = need("vllm.lora.peft_helper:PEFTHelper", feature=LORA)
+LORA_LINEAR = need("vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA", feature=LORA)
+for _owner, _names in {
+    ENGINE_CORE: "add_request add_lora(lora_request)",
+    "vllm.config": "VllmConfig.lora_config ParallelConfig.pipeline_parallel_size",
+    "vllm.config:LoRAConfig": "lora_dtype max_lora_rank enable_tower_connector_lora",
+    "vllm.v1.request:Request": "lora_request block_hashes update_block_hashes",
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin": "lora_manager",
+    "vllm.lora.request:LoRARequest": "lora_name lora_int_id lora_path",
+    "vllm.lora.lora_model:LoRAModel": "from_lora_tensors(device,dtype)",
+    "vllm.lora.peft_helper:PEFTHelper": "from_dict",
+    "vllm.lora.worker_manager:WorkerLoRAManager": "_adapter_manager _load_adapter add_adapter remove_adapter",
+    "vllm.lora.model_manager:LoRAModelManager": "modules packed_modules _last_mapping",
+    f"{_LAYERS}.linear": "MergedColumnParallelLinear.output_sizes",
+    f"{_LAYERS}.linear:LinearBase": "input_size output_size",
+    f"{_LAYERS}.linear:QKVParallelLinear": "total_num_heads total_num_kv_heads head_size v_head_size",
+}.items():
+    members(_owner, _names, feature=LORA)

@@ -6,6 +6,7 @@ from typing import Any
 
 from changeover.engines.base.admission import Scheduler
 from changeover.engines.vllm import releases
+from changeover.engines.vllm.lora_requests import LoraRequests
 from changeover.engines.vllm.versions import Versions
 from changeover.errors import ChangeoverError
 
@@ -21,6 +22,7 @@ class CoreScheduler(Scheduler):
         """Otherwise it is in the caller's process, and moves only when the caller steps it."""
         self.version = 0
         self._versions = None if releases.OWN_SPANS else Versions(core, has_loop=self.has_loop)
+        self._loras = LoraRequests(core, has_loop=self.has_loop)
         self._handle: Any = core._handle_client_request if self.has_loop else None
         self._pause, self._resume = core.pause_scheduler, core.resume_scheduler
         self._messages = releases.MESSAGES.get()
@@ -65,6 +67,10 @@ class CoreScheduler(Scheduler):
         releases.set_version(self._core, version)
         if self._versions is not None:
             self._versions.publish(str(version))
+
+    def publish_lora(self, name: str, *, keep_cache: bool) -> bool:
+        self._loras.publish(name, keep_cache=keep_cache)
+        return True
 
     def poll_within(self, seconds: float | None) -> None:
         if self._timer is not None:

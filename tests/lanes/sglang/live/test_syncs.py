@@ -158,3 +158,8 @@ def test_a_dead_replica_is_named_and_the_other_keeps_serving(live):
         with fails(live.url, "can't be reached"):
             link.sync()
     assert outputs(live.engine) == live.fresh[0]
+
+
+def test_an_adapter_needs_slots(live):
+    with pytest.raises(changeover.UnsupportedError, match="--enable-lora"):
+        changeover.connect(MODELS[0], live.url, adapter="math")

@@ -79,3 +79,11 @@ def rebalance(scheduler, slots):
 def experts(scheduler):
     layers = scheduler.tp_worker.model_runner.model.model.layers
     return [[digest(slot) for slot in layer.mlp.experts.w2_weight] for layer in layers]
+
+
+def adapter_fault(scheduler, step):
+    from changeover.engines.sglang.slots import SGLangSlots
+    from tests.lanes.adapters import fail_once
+
+    if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
+        fail_once(step, SGLangSlots)

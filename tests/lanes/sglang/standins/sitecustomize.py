@@ -126,12 +126,23 @@ def _no_pinning(module):
     if not torch.cuda.is_available():
         module.torch = types.ModuleType("torch")
         module.torch.__getattr__ = lambda name: getattr(torch, name)
-        module.torch.tensor = lambda *arguments, pin_memory=False, **options: torch.tensor(
-            *arguments, **options
-        )
+        module.torch.tensor, module.torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+
+
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
+def _lora_without_pinning(module):
+    """Its LoRA layers, and their plain-torch back end, pin their offsets and indices."""
+    if not module.torch.cuda.is_available():
+        module.torch.Tensor.pin_memory = lambda tensor: tensor
+    _no_pinning(module)
 
 
 PATCHES = {
+    "sglang.srt.lora.layers": _lora_without_pinning,
+    "sglang.srt.lora.backend.torch_backend": _lora_without_pinning,
     "sglang.srt.layers.logits_processor": _no_pinning,
     "sglang.srt.configs.utils": _no_image_processors,
     "sglang.srt.distributed.parallel_state": _namespaces_as_hosts,
