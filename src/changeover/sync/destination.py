@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -63,6 +63,21 @@ class Elastic(nn.Module, ABC):
     @abstractmethod
     def fit(self, tensors: Mapping[str, Spec]) -> None:
         """Called before each new recipe, and may refuse the tensors."""
+
+
+class Excused(NamedTuple):
+    frozen: Sequence[str] = ()
+    """Patterns of the engine's tensors that need no source."""
+    unneeded: Collection[str] = ()
+    """The trainer's tensors that count as taken."""
+
+
+@runtime_checkable
+class Excuser(Protocol):
+    """A loader that can tell, from what is sent, which tensors of either side the other may lack."""
+
+    def excuse(self, sources: Sources, tensors: Mapping[str, Spec], spare: Collection[str]) -> Excused:
+        """Called with each new recipe, before its proofs. This rank takes nothing of the `spare` tensors."""
 
 
 class Landing(ABC):
@@ -136,12 +151,16 @@ class Destination(Landing):
         taken = {piece.tensor for piece in self.pieces}.union(recipe.fallback, manifest.aliases)
         spare = [name for name in manifest.tensors if name not in taken and name not in narrow]
         refuse_bare_casts(manifest, filter(self._quantised.is_plain, self.pieces))
-        prove_written(saved, self.pieces, recipe.covered, frozen, spare)
         self._in_inference_mode = any(
             entry.container[entry.key].is_inference() for entry in inventory.entries
         )
         self._inventory, self._used = inventory, recipe.buffers()
         self._rewritten = {r.view.buffer for r in recipe.covered} | {p.view.buffer for p in self.pieces}
+        excused = Excused()
+        if isinstance(load, Excuser):
+            excused = load.excuse(self._sources(), manifest.tensors, spare)
+        prove_written(saved, self.pieces, recipe.covered, (*frozen, *excused.frozen), spare)
+        self._unneeded = {name: [whole(manifest.tensors[name].shape)] for name in excused.unneeded}
         self._check_residence(inventory.addresses)
         self._diverted: set[str] = set(load.review(self._sources()) if isinstance(load, Reviewer) else ())
         self._watch = Watch(inventory, self._used)
@@ -174,7 +193,7 @@ class Destination(Landing):
         return {self.buffers[buffer].device for buffer in used}
 
     def taken(self) -> dict[str, list[Box]]:
-        return self._quantised.taken(self.pieces, self._recipe.discarded)
+        return self._quantised.taken(self.pieces, self._recipe.discarded) | self._unneeded
 
     def lasting(self) -> dict[str, list[Piece]]:
         """All the pieces of each tensor that nothing wipes out before the copies of a sync."""
