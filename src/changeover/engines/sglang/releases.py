@@ -48,7 +48,7 @@ HOOKS.members(
 )
 HOOKS.members(_RUNNER, "model model_config")
 HOOKS.members(f"{_MANAGERS}.tp_worker", "TpModelWorker.model_runner")
-HOOKS.members("sglang.srt.configs.model_config:ModelConfig", "model_path quantization")
+HOOKS.members("sglang.srt.configs.model_config:ModelConfig", "hf_text_config model_path quantization")
 HOOKS.members("sglang.srt.mem_cache.allocator", "BaseTokenToKVPoolAllocator.get_kvcache")
 HOOKS.members("sglang.srt.eplb.expert_location", "ExpertLocationMetadata.physical_to_logical_map_cpu")
 HOOKS.members(
@@ -127,7 +127,12 @@ _OWN_REFUSAL = HOOKS.need(
     since="0.5.17",
 )
 _LISTS_DRAFTS = HOOKS.need(f"{_UPDATER}._select_runners", since="0.5.21", feature=DRAFTS)
-HOOKS.members(_RUNNER, "is_draft_worker", feature=DRAFTS)
+HOOKS.members(_RUNNER, "is_draft_worker load_config", feature=DRAFTS)
+HOOKS.need("sglang.srt.configs.load_config:LoadConfig.load_format", feature=DRAFTS)
+HOOKS.need("sglang.srt.layers.vocab_parallel_embedding:VocabParallelEmbedding.weight_loader", feature=DRAFTS)
+HOOKS.need("sglang.srt.models.llama:LlamaForCausalLM.get_embed_and_head", feature=DRAFTS)
+HOOKS.need("sglang.srt.speculative.eagle_worker_v2:EagleDraftWorker.hot_token_id", feature=DRAFTS)
+HOOKS.need("sglang.srt.speculative.eagle_worker_v2:EAGLEWorkerV2.draft_worker", feature=DRAFTS)
 
 _NAMESPACED = HOOKS.need(f"{_CONTEXT}:get_exec", since="0.5.17")
 HOOKS.members(_CONTEXT, "get_memory get_model get_parallel get_serving", since="0.5.17")
@@ -324,6 +329,23 @@ def own_refusal(model: Any) -> str | None:
     function = _OWN_REFUSAL.get()
     reason: str | None = function(model) if inspect.signature(function).parameters else function()
     return reason
+
+
+def draft_tokens(scheduler: Any) -> Any:
+    """The tokens to which a draft is limited, or None."""
+    workers = scheduler.draft_worker, getattr(scheduler.draft_worker, "draft_worker", None)
+    lists = (vars(worker).get("hot_token_id") for worker in workers if worker is not None)
+    return next((tokens for tokens in lists if tokens is not None), None)
+
+
+def cut_heads(drafts: list[Any]) -> list[Any]:
+    """With --speculative-token-map, a plain tensor replaces the parameter of a draft's head."""
+    heads = (draft._modules.get("lm_head") for draft in drafts)
+    return [head for head in heads if head is not None and "weight" in vars(head)]
+
+
+def head_of(target: Any) -> Any:
+    return target.get_embed_and_head()[1]
 
 
 def draft_runners(scheduler: Any) -> list[Any]:

@@ -187,7 +187,11 @@ def after_update(worker: Any) -> None:
 # Draft models
 
 _HEADS = "vllm.model_executor.layers.quantization.online.lm_head"
-need("vllm.config:SpeculativeConfig.method", feature=DRAFTS)
+members("vllm.config:SpeculativeConfig", "method draft_load_config draft_model_config", feature=DRAFTS)
+need("vllm.config:ModelConfig.model", feature=DRAFTS)
+need(
+    "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding.weight_loader", feature=DRAFTS
+)
 _GET_DRAFT = need(f"{_WORKER}.get_draft_model", since="0.26", feature=DRAFTS)
 need("vllm.v1.worker.gpu_model_runner:GPUModelRunner.drafter", until="0.26", feature=DRAFTS)
 need("vllm.v1.worker.gpu.model_runner:GPUModelRunner.speculator", until="0.26", feature=DRAFTS)
@@ -212,6 +216,14 @@ def draft_of(worker: Any) -> Any:
     drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
     model: Any = getattr(drafter, "model", None)
     return model.unwrap() if hasattr(type(model), "unwrap") else model
+
+
+def draft_origin(config: Any) -> tuple[bool, bool]:
+    """Whether the draft is loaded from the target's checkpoint, and whether it has dummy weights."""
+    if (drafting := config.speculative_config) is None:
+        return False, False
+    from_target = drafting.method == "mtp" and drafting.draft_model_config.model == config.model_config.model
+    return from_target, (drafting.draft_load_config or config.load_config).load_format == "dummy"
 
 
 @contextmanager
