@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 from packaging.version import Version
 
+from tests.lanes.drafts import TOKENS
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.support.ports import free_port
 from tests.support.processes import context, preload
@@ -31,6 +32,10 @@ OPTIONS = {
     "disable_overlap_schedule": True, "grammar_backend": "none", "sleep_on_idle": True, "host": "127.0.0.1",
     "skip_tokenizer_init": True, "skip_server_warmup": True, "enable_memory_saver": True, "tp_size": 2,
     "log_level": "error", "mem_fraction_static": 0.8,
+}  # fmt: skip
+SPECULATION = {
+    "speculative_algorithm": "EAGLE", "speculative_num_steps": 1, "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 2,
 }  # fmt: skip
 PROMPTS = [[5, 17, 99, 3, 41, 8], [200, 7, 7, 120], list(range(10, 50))]
 SETTINGS = {
@@ -63,6 +68,13 @@ def essence(output):
 def outputs(engine):
     """One request at a time, so that the batch's shape can't change the rounding."""
     return [essence(engine.generate(**request(prompt))) for prompt in PROMPTS]
+
+
+def drafted(engine):
+    """The tokens for each prompt, and how many of them were accepted from the draft."""
+    found = [engine.generate(**request(prompt, TOKENS, return_logprob=False)) for prompt in PROMPTS]
+    accepted = sum(one["meta_info"].get("spec_num_correct_drafts", 0) for one in found)
+    return [one["output_ids"] for one in found], accepted
 
 
 @contextmanager

@@ -11,8 +11,9 @@ import torch
 from packaging.version import Version
 
 import changeover
+from tests.lanes import drafts
 from tests.lanes.rollbacks import check_rollbacks
-from tests.lanes.sglang.engines import PROMPTS, RELEASE, Server, outputs, request, saved
+from tests.lanes.sglang.engines import PROMPTS, RELEASE, SPECULATION, Server, drafted, outputs, request, saved
 from tests.lanes.sweep.driver import Case
 from tests.lanes.sweep.fp8 import BlockFP8
 
@@ -80,6 +81,14 @@ def test_sleep_frees_the_cache(servers):
         pass
     resident = {phase.name: phase.resident_bytes for phase in report.phases}
     assert resident["wait"] - resident["sleep"] >= cache
+
+
+def test_an_mtp_layer_drafts_as_well_as_a_fresh_engines(tmp_path):
+    folders = [drafts.save("qwen2", tmp_path / str(v), v, **drafts.WIDE) for v in (1, 2, drafts.LAST)]
+    versions = [drafts.tensors(folder, COMMON["device"]) for folder in folders]
+    steps = {"speculative_num_steps": 2, "speculative_num_draft_tokens": 3}
+    with Server(folders[-1], **COMMON | SPECULATION | steps) as server:
+        drafts.check_acceptance(server.url, versions, lambda: drafted(server))
 
 
 def test_rollback_is_exact_under_cuda_graphs(tmp_path):

@@ -1,4 +1,4 @@
-"""Engines of other shapes: expert parallelism, two kinds of data parallelism, and a draft model."""
+"""Engines of other shapes: expert parallelism, two kinds of data parallelism, and dummy weights."""
 
 import probes
 import pytest
@@ -82,37 +82,6 @@ def test_data_parallel_attention(locked, monkeypatch):
             with link.rollout():
                 first, second = by_group()
             assert first == second and ([first, second] == fresh) == (version == 0)
-
-
-def test_a_draft_model_is_updated_or_declared_frozen(tmp_path):
-    target, draft = tiny("qwen3", 0), tiny("qwen3", 5, num_hidden_layers=1, layer_types=["full_attention"])
-    options = {
-        "speculative_algorithm": "STANDALONE", "speculative_num_steps": 1, "speculative_eagle_topk": 1,
-        "speculative_draft_model_path": saved(draft, tmp_path / "draft"), "speculative_num_draft_tokens": 2,
-        "tp_size": 1, "attention_backend": "triton",  # it loads on a CPU, but can't generate
-    }  # fmt: skip
-    with in_process(saved(target, tmp_path / "target"), **options) as engine:
-        fresh, fresh_draft = probe(engine, "digests"), probe(engine, "digests", draft=True)
-        with changeover.connect(target, engine) as link, fails("draft.model.", "frozen"):
-            link.sync()
-
-        with changeover.connect(target, engine, offload=[], frozen=["draft.*"]) as link:
-            for version in (1, 2, 0):
-                target.load_state_dict(tiny("qwen3", version).state_dict())
-                with link.rollout():
-                    assert probe(engine, "digests", draft=True) == fresh_draft
-                    assert (probe(engine, "digests") == fresh) == (version == 0)
-
-        both = target.state_dict() | {f"draft.{name}": t for name, t in draft.state_dict().items()}
-        with changeover.connect(both, engine, offload=[]) as link:
-            for _ in range(2):
-                for tensor in draft.parameters():
-                    tensor.data.neg_()
-                with link.rollout():
-                    norm = probe(engine, "digests", draft=True)[0]["model.norm.weight"]
-                    assert norm == probes.digest(draft.model.norm.weight)
-                    last = probe(engine, "digests"), probe(engine, "digests", draft=True)
-        assert last == (fresh, fresh_draft)
 
 
 def test_dummy_weights_cannot_be_frozen_until_they_have_been_sent(tmp_path):

@@ -22,6 +22,7 @@ import pytest
 import torch
 
 import changeover
+from tests.lanes import drafts
 from tests.lanes.rollbacks import check_rollbacks
 from tests.lanes.sweep.compressed import Compressed
 from tests.lanes.sweep.driver import Case
@@ -101,6 +102,17 @@ class Server:
         self.wait()
         return [answer_in(self.ask(prompt)) for prompt in PROMPTS]
 
+    def drafted(self):
+        """The tokens for each prompt, and how many of them were accepted from the draft."""
+        before = self._accepted()
+        answers = [self.client.post("/v1/completions", json=request(one, drafts.TOKENS)) for one in PROMPTS]
+        return [answer_in(answer)[0] for answer in answers], self._accepted() - before
+
+    def _accepted(self):
+        lines = self.client.get("/metrics").raise_for_status().text.splitlines()
+        counter = "vllm:spec_decode_num_accepted_tokens_total"
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(counter))
+
     def close(self):
         self.client.close()
         with suppress(ProcessLookupError):
@@ -159,6 +171,23 @@ def hand_over(case, servers):
             assert server.ask(PROMPTS[0]).is_server_error
     assert seen == [fresh[version] for version in VERSIONS]
     assert report.fallback == 0 and not report.planned
+    assert DRY or "Graph capturing finished" in server.log.read_text()
+
+
+def test_an_mtp_layer_drafts_as_well_as_a_fresh_engines(tmp_path):
+    """A dry run needs a release before 0.36, which has no drafts on a CPU."""
+    folders = [drafts.save("qwen2", tmp_path / str(v), v, **drafts.WIDE) for v in (1, 2, drafts.LAST)]
+    text_processor("text").save_pretrained(folders[-1])
+    versions = [drafts.tensors(folder, "cpu" if DRY else "cuda") for folder in folders]
+    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
+    flags = "--enable-sleep-mode", f"--speculative-config={speculation}"
+    with closing(Server(folders[-1], tmp_path / "server.log", *flags)) as server:
+        try:
+            server.wait()
+            drafts.check_acceptance(server.url, versions, server.drafted)
+        except BaseException:
+            print(*server.log.read_text().splitlines()[-60:], sep="\n")
+            raise
     assert DRY or "Graph capturing finished" in server.log.read_text()
 
 

@@ -1,9 +1,7 @@
 """Engines that hold more than one language model's weights, or hold them differently."""
 
-import json
 import os
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +10,8 @@ from safetensors.torch import save_file
 from transformers import LlavaForConditionalGeneration
 
 import changeover
-from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.lanes.vllm import engines, models
-from tests.lanes.vllm.release import MLA, has
+from tests.lanes.vllm.release import has
 from tests.support.processes import Side, fails, run
 from tests.support.weights import VERSIONS, overwrite
 
@@ -233,69 +230,3 @@ def test_a_vision_tower_is_updated_or_frozen(checkpoint):
         with changeover.connect(trainer, llm, ignore="*.post_layernorm.*") as link:
             link.sync()
         assert engines.answers(llm, prompts) == expected[1]
-
-
-def with_prediction_layer(folder, version):
-    """DeepSeek-V3 with its multi-token prediction layer, which transformers doesn't have."""
-    settings = ARCHITECTURES["deepseek_v3"] | models.KINDS["mla"][1] | {"num_hidden_layers": 3}
-    build("deepseek_v3", settings, version).save_pretrained(folder)
-    weights, random = models.tensors(folder), torch.Generator().manual_seed(version)
-    shapes = {
-        "enorm": (128,), "hnorm": (128,), "eh_proj": (128, 256), "shared_head.norm": (128,),
-        "embed_tokens": (250, 128), "shared_head.head": (250, 128),
-    }  # fmt: skip
-    for name, shape in shapes.items():
-        weights[f"model.layers.2.{name}.weight"] = torch.randn(shape, generator=random).bfloat16()
-    save_file(weights, f"{folder}/model.safetensors")
-    config = Path(folder, "config.json")
-    config.write_text(
-        json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1})
-    )
-    return str(folder)
-
-
-@pytest.mark.needs("vllm.v1.worker.cpu_model_runner")  # the runner that came after it has no drafts on a CPU
-@pytest.mark.parametrize(
-    "method",
-    [
-        pytest.param("draft_model", marks=[] if has(*MLA.args) else pytest.mark.short),
-        pytest.param("mtp", marks=[MLA, pytest.mark.short]),
-    ],
-)
-def test_a_draft_is_updated_or_frozen(checkpoint, tmp_path, method):
-    """By every tensor's bytes, since the kernels that accept drafted tokens have no stand-ins."""
-
-    def start(version):
-        speculation = {"method": method, "num_speculative_tokens": 1}
-        if method == "mtp":
-            folder = with_prediction_layer(tmp_path / str(version), version)
-            sent = models.tensors(folder)
-        else:
-            folder, speculation["model"] = checkpoint("dense", version), checkpoint("dense", version + 1)
-            drafts = models.tensors(speculation["model"])
-            sent = models.tensors(folder) | {f"draft.{name}": tensor for name, tensor in drafts.items()}
-        return engines.llm(folder, speculative_config=speculation, skip_tokenizer_init=True), sent
-
-    def digests(llm):
-        return engines.probe(llm, "probe_digests"), engines.probe(llm, "probe_digests", True)
-
-    engine, sent = start(2)
-    with engine as llm:
-        target, draft = digests(llm)
-    targets = {n: t for n, t in sent.items() if not n.startswith(("draft.", "model.layers.2."))}
-    with start(1)[0] as llm:
-        before = digests(llm)[1]
-        with changeover.connect(targets, llm) as link, fails("draft.", "frozen"):
-            link.sync()
-        with changeover.connect(targets, llm, offload=[], frozen="draft.*") as link, link.rollout():
-            now = digests(llm)
-        assert now[0] == target
-        for old, kept, new, theirs in zip(before, now[1], draft, target, strict=True):
-            borrowed = {name for name in new if new[name] in theirs.values()}
-            assert kept == old | {name: new[name] for name in borrowed} != new
-        copies = ["model.layers.2.embed_tokens.*", "*.shared_head.head.*"]  # vLLM uses the target's
-        if method == "mtp":
-            with changeover.connect(sent, llm) as link, fails("the same memory", "untie them"):
-                link.sync()
-        with changeover.connect(sent, llm, offload=[], ignore=copies) as link, link.rollout() as report:
-            assert digests(llm) == (target, draft) and not report.fallback

@@ -5,7 +5,7 @@ tables, scales, frozen towers, and tensors in plain attributes, which engines' o
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
 import torch
@@ -16,8 +16,9 @@ from changeover.layout.records import itemsize
 
 
 class StaticState:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, kept: Callable[[], Sequence[str]] = tuple) -> None:
+        """`kept` gives patterns for what is saved as if it were frozen."""
+        self._module, self._kept = module, kept
         self._held: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._spare: list[torch.Tensor] = []
         self.dropped: list[str] = []
@@ -27,7 +28,7 @@ class StaticState:
         """Harmless to repeat: until `restore`, the first copy is the only good one."""
         if self._held is not None:
             return
-        inventory = Inventory(self._module, ["*"], attributes=True)
+        inventory, frozen = Inventory(self._module, ["*"], attributes=True), [*frozen, *self._kept()]
         saved = [entry for entry in inventory.entries if entry.saved]
         rewritten: Counter[int] = Counter()
         for region in {entry.local for entry in saved}:

@@ -9,6 +9,7 @@ import torch
 
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.derived import refuse_random_scales
+from changeover.engines.base.drafts import Drafts
 from changeover.engines.base.messages import LinkConfig
 from changeover.engines.base.state import KV_CACHE, WEIGHTS
 from changeover.engines.base.static import StaticState
@@ -52,14 +53,21 @@ class SGLangAdapter(EngineAdapter):
         self.dummy = setting("load_format") == "dummy"
         self.warning = HOOKS.warning(HOOKS.installed)
 
-        self._runner, drafts = scheduler.tp_worker.model_runner, releases.draft_runners(scheduler)
-        paths = {runner.model_config.model_path for runner in (self._runner, *drafts)}
-        self.weights = Weights(self._runner.model, [runner.model for runner in drafts], len(paths) == 1)
+        self._runner, runners = scheduler.tp_worker.model_runner, releases.draft_runners(scheduler)
+        model, config = self._runner.model, self._runner.model_config
+        drafts = Drafts(
+            model,
+            [runner.model for runner in runners],
+            layers=getattr(config.hf_text_config, "num_hidden_layers", None),
+            one_checkpoint=all(runner.model_config.model_path == config.model_path for runner in runners),
+            dummy=any(runner.load_config.load_format == "dummy" for runner in runners),
+        )
+        self.weights = Weights(model, drafts, releases.draft_tokens(scheduler))
         self.module, self.load_weights = self.weights.module, self.weights
         self.quantize, self.frozen = self.weights.quantize, self.weights.frozen
         if self.dummy and setting("kv_cache_dtype") not in ("auto", "bf16", "bfloat16"):
             refuse_random_scales(self.module, releases.KV_NUMBERS)
-        self.static = StaticState(self.module)
+        self.static = StaticState(self.module, drafts.own)
         self._released = self.released()
 
     @property

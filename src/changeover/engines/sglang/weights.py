@@ -1,6 +1,6 @@
 """A scheduler's models as one module with one loader, and the repacking that surrounds a sync."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -9,33 +9,32 @@ import torch
 from torch import nn
 
 from changeover.engines.base.derived import refuse_derived
+from changeover.engines.base.drafts import Drafts
 from changeover.engines.sglang import releases
 from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.formats.fp8_block import Fp8Block
 from changeover.layout.attributes import tensors_within
 from changeover.layout.inventory import matches, walk
-from changeover.layout.records import dtype_name
-from changeover.sync.destination import Sources
-
-DRAFT = "draft."
-_SAMPLES = 4096
+from changeover.layout.records import Spec, dtype_name
+from changeover.sync.destination import Excused, Sources
 
 
 class Weights:
     """It is also the loader that a Receiver is given."""
 
     def __init__(
-        self, target: nn.Module, drafts: Sequence[nn.Module] = (), one_checkpoint: bool = True
+        self, target: nn.Module, drafts: Drafts | None = None, tokens: torch.Tensor | None = None
     ) -> None:
+        """The drafts propose only these `tokens`, if there is such a list."""
         self._target: Any = target
-        self._drafts: list[Any] = list(drafts)
-        self.models = [target, *drafts]
-        self._one_checkpoint = one_checkpoint
+        self.drafts = drafts or Drafts(target)
+        self.models = [target, *self.drafts.models]
         self._declared: Sequence[str] = ()
-        # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
-        self.module: Any = nn.ModuleDict({"_orig_mod": target})
-        if drafts:
-            self.module[DRAFT[:-1]] = drafts[0] if len(drafts) == 1 else nn.ModuleList(drafts)
+        self._unwritten: set[_Layer] = set()
+        self.module: Any = self.drafts.module
+        self._tokens = tokens
+        self._cut_heads = [] if tokens is None else releases.cut_heads(self.drafts.models)
+        """Each has a copy of those tokens' rows of the target's head."""
         names = {id(module): prefix for prefix, module in reversed(list(walk(self.module)))}
         # These may rearrange their weights after loading. A LoRA wrapper only borrows its layer's method.
         packed = [
@@ -60,6 +59,9 @@ class Weights:
         if self._misfits:
             raise ChangeoverError(self._misfits[0])
 
+    def excuse(self, sources: Sources, tensors: Mapping[str, Spec], spare: Collection[str]) -> Excused:
+        return self.drafts.excuse(sources, tensors, spare)
+
     def review(self, sources: Sources) -> Iterable[str]:
         """See `sync.destination.Reviewer`."""
         for prefix, module in walk(self.module):
@@ -71,20 +73,28 @@ class Weights:
                 )
         casts = (f"*.{cast}" for cast in releases.CASTS)
         refuse_derived(self.module, lambda tensor: sources(tensor) is not None, [*self._declared, *casts])
+        kept = [*self._declared, *self.drafts.own()]
+        self._unwritten = {layer for layer in self._layers if layer.is_spared(kept, sources)}
         return ()
 
     def __call__(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        if not self._drafts:
-            self._target.load_weights(weights)
-            return
-        # A draft from another checkpoint uses its target's names for different tensors.
-        given = list(weights)
-        own = [(name, tensor) for name, tensor in given if not name.startswith(DRAFT)]
-        marked = [(name.removeprefix(DRAFT), tensor) for name, tensor in given if name.startswith(DRAFT)]
-        self._target.load_weights(own)
-        if for_drafts := marked or (own if self._one_checkpoint else []):
-            for draft in self._drafts:
-                draft.load_weights(for_drafts)
+        for_target, for_drafts = self.drafts.divide(weights)
+        self._target.load_weights(for_target)
+        if for_drafts:
+            with self._whole_heads(), self.drafts.sparing_target():
+                for draft in self.drafts.models:
+                    draft.load_weights(for_drafts)
+
+    @contextmanager
+    def _whole_heads(self) -> Iterator[None]:
+        """A cut head is no parameter, and a loader may look for one."""
+        try:
+            for head in self._cut_heads:
+                head._parameters["weight"] = releases.head_of(self._target)
+            yield
+        finally:
+            for head in self._cut_heads:
+                head._parameters.pop("weight", None)
 
     @contextmanager
     def unpacked(self, frozen: Sequence[str], wrote: Callable[[], bool]) -> Iterator[None]:
@@ -98,13 +108,17 @@ class Weights:
         opened, self._declared = [], frozen
         try:
             for layer in self._layers:
-                layer.unpack(frozen)
+                layer.unpack()
                 opened.append(layer)
-            yield
+            with self.drafts.updating(wrote):
+                yield
         finally:
             written = wrote()
             for layer in opened:
-                layer.repack(written)
+                layer.repack(written and layer not in self._unwritten)
+        with torch.inference_mode():
+            for head in self._cut_heads:
+                head.weight.copy_(releases.head_of(self._target)[self._tokens])
         for module in self.module.modules():
             _derive_again(module)
         for model in self.models:  # after a failed update of its own, SGLang would raise at a forward pass
@@ -119,9 +133,15 @@ class _Layer:
         self._nests: list[tuple[str, Any]] = []
         """Attributes that hold several tensors, such as an activation's constants for a kernel."""
         self._undone = False
-        self._samples: list[torch.Tensor] | None = None
 
-    def unpack(self, frozen: Sequence[str]) -> None:
+    def is_spared(self, kept: Sequence[str], sources: Sources) -> bool:
+        """A layer that may be kept is written all the same if it has a source."""
+        parameters = self._module.named_parameters()
+        return bool(kept) and all(
+            matches(self._prefix + n, kept) and sources(p) is None for n, p in parameters
+        )
+
+    def unpack(self) -> None:
         module = self._module
         self._before = [
             (container, key, value, value.data)
@@ -133,12 +153,8 @@ class _Layer:
         if hasattr(self._method, "restore_weights_before_loading"):
             self._method.restore_weights_before_loading(module)
         self._undone = not all(_same(container.get(key), data) for container, key, _, data in self._before)
-        spared = frozen and all(matches(self._prefix + name, frozen) for name, _ in module.named_parameters())
-        self._samples = self._sample() if spared else None
 
     def repack(self, wrote: bool) -> None:
-        if wrote and self._samples is not None:  # a frozen layer is written only if it has a source
-            wrote = not all(map(torch.equal, self._samples, self._sample()))
         if wrote or self._undone:
             self._method.process_weights_after_loading(self._module)
         before, self._before = self._before, []
@@ -162,10 +178,6 @@ class _Layer:
             )
         with torch.inference_mode():
             old.copy_(new)
-
-    def _sample(self) -> list[torch.Tensor]:
-        flat = (parameter.data.flatten() for parameter in self._module.parameters())
-        return [one[:: len(one) // _SAMPLES | 1].clone().view(torch.uint8) for one in flat]
 
 
 def _derive_again(module: nn.Module) -> None:

@@ -102,7 +102,7 @@ class WorkerAdapter(EngineAdapter):
     @contextmanager
     def updating(self, config: LinkConfig, wrote: Callable[[], bool]) -> Iterator[None]:
         self._wait_for_device()
-        with self._weights.unpacked(config.frozen):
+        with self._weights.drafts.updating(wrote), self._weights.unpacked(config.frozen):
             yield
         releases.after_update(self._worker)
         self._wait_for_device()

@@ -6,8 +6,8 @@ large enough. The copies land there, and each layer is then processed again, by 
 """
 
 import logging
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import product
 from typing import Any
 
@@ -15,14 +15,15 @@ import torch
 from torch import nn
 
 from changeover.engines.base.derived import refuse_derived
+from changeover.engines.base.drafts import Drafts
 from changeover.engines.vllm import processing, releases
 from changeover.engines.vllm.layer import Layer
 from changeover.errors import MismatchError, some
 from changeover.layout.inventory import matches, walk
-from changeover.sync.destination import Sources
+from changeover.layout.records import Spec
+from changeover.sync.destination import Excused, Sources
 
 log = logging.getLogger("changeover")
-DRAFT = "draft"
 
 
 class Weights:
@@ -33,8 +34,16 @@ class Weights:
 
     def __init__(self, target: Any, draft: Any, config: Any, device: torch.device) -> None:
         self._target, self._draft, self._config, self._device = target, draft, config, device
-        # Under the name that torch.compile gives it, the target keeps its own names for its tensors.
-        self.module = target if draft is None else nn.ModuleDict({"_orig_mod": target, DRAFT: draft})
+        from_target, dummy = releases.draft_origin(config)
+        self.drafts = Drafts(
+            target,
+            [] if draft is None else [draft],
+            layers=getattr(config.model_config.hf_text_config, "num_hidden_layers", None),
+            one_checkpoint=from_target,
+            dummy=dummy,
+            elsewhere=from_target and draft is None,
+        )
+        self.module = target if draft is None else self.drafts.module
         self._repacked: list[Layer] | None = None
         self._rewrapped: list[Layer] = []
         """Processing has left their values alone, in new parameters that the loader can't use."""
@@ -53,17 +62,19 @@ class Weights:
         self._head_packings = list(filter(None, map(releases.head_packing, self.module.modules())))
 
     def __call__(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        if self._draft is None:
-            _load(self._target, weights)
+        for_target, for_draft = self.drafts.divide(weights)
+        _load(self._target, for_target)
+        if not for_draft:
             return
-        given, prefix = list(weights), f"{DRAFT}."
-        own = [(name, tensor) for name, tensor in given if not name.startswith(prefix)]
-        _load(self._target, own)
-        drafts = [(name.removeprefix(prefix), tensor) for name, tensor in given if name.startswith(prefix)]
-        if self._config.speculative_config.method == "mtp":  # its layers are in the target's checkpoint
-            drafts += own
-        if drafts:
-            _load(self._draft, drafts)
+        with self.drafts.sparing_target():
+            if self.drafts.brings_own(for_draft):
+                _load(self._draft, for_draft)
+            else:  # it may have copies of the target's tensors, and may end by missing its own layers
+                with suppress(ValueError):
+                    self._draft.load_weights(for_draft)
+
+    def excuse(self, sources: Sources, tensors: Mapping[str, Spec], spare: Collection[str]) -> Excused:
+        return self.drafts.excuse(sources, tensors, spare)
 
     def study(self) -> list[Layer]:
         """The layers that need repacking. The first call needs the weights awake, and changes nothing."""
@@ -128,7 +139,7 @@ class Weights:
 
     def rewritten(self, frozen: Sequence[str]) -> dict[str, torch.UntypedStorage]:
         """The storages that every sync fills, by their parameters' names."""
-        found, kept = {}, set()
+        found, kept, frozen = {}, set(), [*frozen, *self.drafts.own()]
         for prefix, module in self._modules().items():
             if processing.is_attention(module):
                 continue  # its parameters are small, or views of another layer's

@@ -18,17 +18,19 @@ def digest(tensor):
     return hashlib.sha256(tensor.detach().contiguous().view(torch.uint8).numpy().tobytes()).hexdigest()
 
 
-def digests(scheduler, draft=False):
-    worker = scheduler.draft_worker if draft else scheduler.tp_worker
-    model = worker.weight_update_runners()[0][1].model
+def digests(scheduler):
+    model = scheduler.tp_worker.weight_update_runners()[0][1].model
     return {name: digest(tensor) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 
 
-def everything(scheduler):
+def everything(scheduler, draft=False):
     """Parameters, buffers, and tensors that are plain attributes, such as MLA's `w_kc`."""
     from tests.lanes.sweep.driver import bits, tensors_of
 
-    found = tensors_of(scheduler.tp_worker.model_runner.model)
+    runner = (
+        scheduler.draft_worker.weight_update_runners()[0][1] if draft else scheduler.tp_worker.model_runner
+    )
+    found = tensors_of(runner.model)
     return {name: hashlib.sha256(bits(tensor)[2]).hexdigest() for name, tensor in found.items()}
 
 

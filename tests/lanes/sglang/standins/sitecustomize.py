@@ -140,9 +140,19 @@ def _lora_without_pinning(module):
     _no_pinning(module)
 
 
+def _drafting(function):
+    return lambda module: getattr(importlib.import_module("drafting"), function)(module)
+
+
 PATCHES = {
     "sglang.srt.lora.layers": _lora_without_pinning,
     "sglang.srt.lora.backend.torch_backend": _lora_without_pinning,
+    "sglang.srt.models.deepseek_nextn": _drafting("install_sharing"),
+    "sglang.srt.mem_cache.allocation": _drafting("install_allocation"),
+    "sglang.kernels.ops.speculative.spec_tree": _drafting("install_trees"),
+    "sglang.kernels.ops.speculative.eagle": _drafting("install_bonus"),
+    "sglang.kernels.ops.speculative.cache_locs": _drafting("install_slots"),
+    "sglang.srt.speculative.draft_utils": _drafting("install_attention"),
     "sglang.srt.layers.logits_processor": _no_pinning,
     "sglang.srt.configs.utils": _no_image_processors,
     "sglang.srt.distributed.parallel_state": _namespaces_as_hosts,

@@ -36,6 +36,7 @@ _AFTER_IMPORT = {
     "vllm.model_executor.custom_op": ("cpu_platform", "prefer_native"),
     "vllm.v1.worker.cpu_model_runner": ("cpu_platform", "adjust_warm_up"),
     "vllm.v1.worker.cpu.standalone_model_runner": ("cpu_runner", "install"),
+    "vllm.utils.cpu_triton_utils": ("cpu_drafts", "install"),
     "vllm.platforms.cpu": ("cpu_platform", "describe_cpu"),
     "vllm.v1.worker.cpu_worker": ("cpu_sleep", "install"),
 }
