@@ -152,6 +152,8 @@ def _tasks(bridge: Any, source: Any, chunks: list[Any], ignore: Sequence[str]) -
         f"{stage}.{name}": _megatron_local_name_to_global(chunks, chunks[0].config, name, stage)
         for stage, chunk in enumerate(chunks)
         for name, _ in chain(chunk.named_parameters(), persistent_buffers(chunk))
+        # A later stage that has MTP layers has a copy of the embedding, which Megatron keeps equal.
+        if not name.endswith(_EMBEDDING) or getattr(chunk, "pre_process", True)
     }
     language = getattr(chunks[0], "language_model", None) or chunks[0]
     tied = bool(getattr(language, "share_embeddings_and_output_weights", False))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import changeover
-from tests.lanes.megatron.trainers import Trainer, checkpoint, save
+from tests.lanes.megatron.trainers import Trainer, checkpoint, save, save_with_mtp
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, poison
 
@@ -89,6 +89,34 @@ def test_exact(tmp_path, case):
                 assert (set(report.routes), report.planned) == ({"direct"}, version == 1)
 
     run(Side(train, ranks), *(engine(address, folders, size) for size in engines))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, {"pp": 2}),
+        pytest.param(2, {"tp": 2, "ep": 2, "etp": 1}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2, "vp": 2, "tp": 2}, marks=pytest.mark.long),
+    ],
+)
+def test_an_mtp_layer_is_sent_and_the_last_stages_embedding_is_not(tmp_path, ranks, layout):
+    folders, address = [save_with_mtp(tmp_path / str(v), v) for v in VERSIONS], tmp_path / "address"
+
+    def train(rank):
+        trainer = Trainer(folders[0], **layout)
+        last = unwrap(trainer.chunks[-1])
+        with changeover.Sender(trainer.chunks, address, 2, timeout=200) as sender:
+            for folder in folders:
+                trainer.load(folder)
+                trainer.poison_padding()
+                if last.mtp_process and not last.pre_process:
+                    last.embedding.word_embeddings.weight.data.fill_(torch.nan)
+                sender.send()
+
+    def unwrap(chunk):
+        return unwrap(chunk.module) if hasattr(chunk, "module") else chunk
+
+    run(Side(train, ranks), engine(address, folders, 2))
 
 
 def test_a_sync_uses_no_collective_and_reads_each_byte_once(tmp_path):

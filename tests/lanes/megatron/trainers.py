@@ -1,11 +1,12 @@
 """Real Megatron ranks, built and loaded by Megatron-Bridge from tiny transformers checkpoints."""
 
+import json
 from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.lanes.megatron.standins.fused_names import rename
 from tests.support.processes import preload
@@ -52,6 +53,19 @@ def save(shape, folder, seed=0, **changes):
         if "norm" in name or "bias" in name:
             tensor.add_(torch.randn_like(tensor) / 10)
     model.save_pretrained(folder)
+    return str(folder)
+
+
+def save_with_mtp(folder, seed=0, **changes):
+    """DeepSeek-V3, whose fifth layer becomes an MTP layer. transformers doesn't have those."""
+    weights = checkpoint(save("deepseek", folder, seed, num_hidden_layers=5, **changes))
+    width, path = COMMON["hidden_size"], Path(folder) / "config.json"
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        weights[f"model.layers.4.{name}.weight"] = 1 + torch.randn(width) / 10
+    weights["model.layers.4.eh_proj.weight"] = torch.randn(width, 2 * width) / 10
+    save_file(weights, Path(folder) / "model.safetensors")
+    config = json.loads(path.read_text()) | {"num_hidden_layers": 4, "num_nextn_predict_layers": 1}
+    path.write_text(json.dumps(config))
     return str(folder)
 
 

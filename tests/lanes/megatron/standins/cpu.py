@@ -81,6 +81,14 @@ def _uneven_collectives():
     )
 
 
+def _mtp_without_transformer_engine():
+    specs = megatron.core.models.gpt.gpt_layer_specs
+    stock = specs.get_gpt_mtp_block_spec
+    specs.get_gpt_mtp_block_spec = lambda config, spec, use_transformer_engine, **options: stock(
+        config, spec, False, **options
+    )
+
+
 def _layers_without_transformer_engine():
     from megatron.core.transformer import dot_product_attention, mla_qk_norm_config, torch_norm
 
@@ -106,10 +114,11 @@ warnings.filterwarnings("ignore")
 logging.disable(logging.INFO)
 sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = MagicMock()  # it needs Triton
 import megatron.core.models.gpt.gpt_layer_specs  # noqa: E402
-import megatron.core.optimizer  # noqa: E402, F401
+import megatron.core.optimizer  # noqa: E402
 
 import_bridge()
 if not torch.cuda.is_available():
     _without_cuda()
 _uneven_collectives()
+_mtp_without_transformer_engine()
 _layers_without_transformer_engine()
