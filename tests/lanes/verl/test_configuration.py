@@ -22,6 +22,7 @@ from tests.lanes.verl.jobs import ACTOR, MODEL, OPTIONS, ROLLOUT
 from tests.support.processes import fails
 
 QWEN, MOONLIGHT, DEEPSEEK = "Qwen2.5-3B", "Moonlight", "DeepSeek-V3"
+MTP = f"{MODEL}.mtp.enable=True {MODEL}.mtp.enable_rollout=True"
 BACKEND = f"{ROLLOUT}.checkpoint_engine.backend"
 
 
@@ -102,6 +103,7 @@ MISTAKES = [
     (QWEN, f"{ROLLOUT}.name=vllm {ROLLOUT}.quantization=torchao", "quantised"),
     (QWEN, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0", "whole number"),
     (QWEN, f"{OPTIONS}.frozen=[visual]", "load_format=auto"),
+    (QWEN, MTP, "no MTP layers to send"),
     (QWEN, f"{OPTIONS}.timout=5", "timout"),
     (QWEN, f"{OPTIONS}.timeout=-1", "timeout"),
     (MOONLIGHT, f"{ACTOR}.megatron.use_megatron_fsdp=True", "use_megatron_fsdp"),
@@ -113,6 +115,16 @@ MISTAKES = [
 def test_what_cannot_work_is_refused_at_launch(heading, mistake, remedy):
     with fails(remedy):
         launched(heading, *mistake.split())
+
+
+@pytest.mark.parametrize(
+    ("heading", "more"),
+    [(QWEN, f"{ROLLOUT}.load_format=auto"), (DEEPSEEK, f"{MODEL}.mtp.enable_train=True")],
+)
+def test_mtp_rollouts_need_no_patterns(heading, more):
+    config = launched(heading, *MTP.split(), more)
+    assert omega_conf_to_dataclass(config.actor_rollout_ref.rollout).mtp.enable_rollout
+    assert (read(config).options.frozen, read(config).options.ignore) == ((), ())
 
 
 @contextmanager

@@ -78,6 +78,11 @@ def _problems(config: Any, options: Options) -> list[str]:
     bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes
     has_lora = model.lora_rank > 0 or model.lora.get("rank", 0) > 0 or model.lora_adapter_path is not None
     trains_quantised = (megatron or actor.get("fsdp_config", {})).get("qat", {}).get("enable")
+    mtp = rollout.get("mtp") or {}
+    # transformers' own models have no MTP layers.
+    drafts_unsent = (
+        mtp.get("enable") and mtp.get("enable_rollout") and not (megatron or model.trust_remote_code)
+    )
     found = [
         (
             not config.trainer.use_v1,
@@ -120,6 +125,11 @@ def _problems(config: Any, options: Options) -> list[str]:
             options.frozen and "dummy" in rollout.load_format,
             "Frozen tensors would keep the random values that the engine starts with. Set "
             "actor_rollout_ref.rollout.load_format=auto.",
+        ),
+        (
+            drafts_unsent and "dummy" in rollout.load_format,
+            "With mtp.enable_rollout, an FSDP actor has no MTP layers to send, so the engine would draft "
+            "from random values. Set actor_rollout_ref.rollout.load_format=auto, or model_engine=megatron.",
         ),
         (
             not isinstance(bucket, int) or not 1 <= bucket <= 1 << 20,
