@@ -272,8 +272,11 @@ _PACK_HEAD = need(
 # No class defines the names below. Some layers are given them, and they are read only where they are found.
 ONCE_FLAGS = ("_already_called_process_weights_after_loading", "_zentorch_processed_weights", "processed")
 """A layer, or its method, that has one of these skips its processing."""
-KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point")
-"""Optional parameters of attention, which older releases delete once they have been read."""
+KV_SCALES = (
+    "prob_scale",
+    *(one.format(x) for x in "qkv" for one in ("{}_scale", "_{}_scale", "{}_zero_point")),
+)
+"""Optional parameters of attention, which older releases delete or rename once they have been read."""
 KV_NUMBERS = ("_k_scale_float", "_v_scale_float")
 """What they become, if the KV cache is quantised."""
 UNPADDED = "weight_loader_numel"
