@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import httpx
@@ -13,8 +14,8 @@ import torch
 from safetensors.torch import save_file
 
 import changeover
-from tests.lanes.megatron.trainers import Trainer, save
-from tests.lanes.sglang.engines import Server
+from tests.lanes.megatron.trainers import Trainer, save, save_with_mtp
+from tests.lanes.sglang.engines import SPECULATION, Server
 from tests.support.processes import Side, run
 
 IDS = torch.randint(250, (1, 16), generator=torch.Generator().manual_seed(0))
@@ -28,7 +29,7 @@ CASES = {
 }
 
 
-def start_sglang(folder, tp, monkeypatch):
+def start_sglang(folder, tp, monkeypatch, **options):
     script = ". tests/lanes/sglang/environment.sh && env -0"
     listing = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout
     environment = dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
@@ -36,7 +37,7 @@ def start_sglang(folder, tp, monkeypatch):
     environment["PYTHONPATH"] += f":{Path('src').absolute()}"
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", os.path.abspath(os.environ["SGLANG_PYTHON"]))
-        return Server(folder, environment, tp_size=tp, dtype="float32", max_total_tokens=512)
+        return Server(folder, environment, tp_size=tp, dtype="float32", max_total_tokens=512, **options)
 
 
 def post(url, **body):
@@ -87,3 +88,28 @@ def test_three_trained_versions_are_exact_and_agree_on_logits(tmp_path, monkeypa
     with start_sglang(folder, tp, monkeypatch) as server:
         url = server.url
         run(Side(train, ranks))
+
+
+@pytest.mark.long
+def test_an_mtp_layer_reaches_sglangs_draft(tmp_path, monkeypatch):
+    first, other = (save_with_mtp(tmp_path / str(seed), seed, **LATENT) for seed in (0, 1))
+
+    def train(rank):
+        trainer = Trainer(first, pp=2)
+        with changeover.connect(trainer.chunks, url if rank else None, offload=[], timeout=200) as link:
+            for folder, factor, same in ((other, 1, False), (first, 1, True), (first, 2, False)):
+                trainer.load(folder)
+                for name, parameter in trainer.chunks[0].named_parameters():
+                    parameter.data.mul_(factor if "eh_proj" in name else 1)
+                with link.rollout():
+                    differs = pytest.raises(AssertionError, match="check tensor equality failed")
+                    if rank:
+                        with nullcontext() if same else differs:
+                            assert post(f"{url}/weights_checker", action="compare")["success"]
+                        if same:  # that has used up the snapshot
+                            assert post(f"{url}/weights_checker", action="snapshot")["success"]
+
+    with start_sglang(first, 2, monkeypatch, **SPECULATION) as server:
+        url = server.url
+        assert post(f"{url}/weights_checker", action="snapshot")["success"]
+        run(Side(train, 2))

@@ -26,6 +26,7 @@ def test_an_mtp_layer_is_kept_or_synced_and_its_tokens_are_accepted(tmp_path):
         fresh, part = digests(engine)(), {n: t for n, t in versions[0].items() if "input_proj" not in n}
         with changeover.connect(part, engine) as link, fails("draft.model.input_proj.weight"):
             link.sync()
+        drafts.check_rollback(engine, versions, digests(engine))
         drafts.check_acceptance(engine, versions, lambda: drafted(engine))
         drafts.check_weights(engine, versions, digests(engine), BORROWED, fresh)
 
@@ -67,6 +68,14 @@ def test_a_separate_draft_is_kept_or_synced(tmp_path):
         drafts.check_weights(engine, versions, digests(engine), ())
         with changeover.connect(target, engine, offload=[], frozen="draft.*") as link, link.rollout():
             assert digests(engine)() == fresh
+
+
+def test_an_eagle3_draft_has_its_own_head_and_the_targets_embedding(tmp_path):
+    made = [drafts.save_eagle3(tmp_path, version) for version in (1, 2, drafts.LAST)]
+    options = SPECULATION | {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": made[-1][1]}
+    with in_process(made[-1][0], **options) as engine:
+        # Its loader does arithmetic on d2t, on each rank.
+        drafts.check_weights(engine, [one[2] for one in made], digests(engine), ["embed_tokens"], fallback=2)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "deepseek_v3"])

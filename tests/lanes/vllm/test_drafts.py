@@ -47,6 +47,7 @@ def test_an_mtp_layer_is_kept_or_synced_and_its_tokens_are_accepted(tmp_path):
         fresh, part = digests(llm)(), {n: t for n, t in versions[0].items() if "input_proj" not in n}
         with changeover.connect(part, llm) as link, fails("draft.model.", "input_proj.weight"):
             link.sync()
+        drafts.check_rollback(llm, versions, digests(llm))
         drafts.check_acceptance(llm, versions, lambda: drafted(llm))
         drafts.check_weights(llm, versions, digests(llm), BORROWED, fresh)
 
@@ -89,6 +90,13 @@ def test_a_separate_draft_is_kept_or_synced(checkpoint):
     versions = [models.tensors(a) | {f"draft.{n}": t for n, t in models.tensors(b).items()} for a, b in pairs]
     with start(pairs[-1][0], MTP | {"method": "draft_model", "model": pairs[-1][1]}) as llm:
         drafts.check_weights(llm, versions, digests(llm), ())
+
+
+@DRAFTS
+def test_an_eagle3_draft_has_its_own_head_and_the_targets_embedding(tmp_path):
+    made = [drafts.save_eagle3(tmp_path, version) for version in (1, 2, drafts.LAST)]
+    with start(made[-1][0], MTP | {"method": "eagle3", "model": made[-1][1]}) as llm:
+        drafts.check_weights(llm, [one[2] for one in made], digests(llm), ["embed_tokens"])
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,8 @@ class Drafts:
         if not self._sent:
             self._check_kept(sources)
         shapes = {tensors[name].shape for name in shared if name in tensors}
-        unneeded = {name for name in left if tensors[name].shape in shapes}
+        # Copies of what is shared, and the mask of a draft's vocabulary, which only its training uses.
+        unneeded = {name for name in left if tensors[name].shape in shapes or tensors[name].dtype == "bool"}
         # If a draft takes none of the MTP layers, they may be meant for it under names that it doesn't know.
         if self._sent or not self._speculates:
             idle = _idle(layers, left, tensors)

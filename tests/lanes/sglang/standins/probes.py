@@ -27,10 +27,9 @@ def everything(scheduler, draft=False):
     """Parameters, buffers, and tensors that are plain attributes, such as MLA's `w_kc`."""
     from tests.lanes.sweep.driver import bits, tensors_of
 
-    runner = (
-        scheduler.draft_worker.weight_update_runners()[0][1] if draft else scheduler.tp_worker.model_runner
-    )
-    found = tensors_of(runner.model)
+    worker = scheduler.draft_worker if draft else scheduler.tp_worker
+    listed = draft and hasattr(worker, "weight_update_runners")
+    found = tensors_of((worker.weight_update_runners()[0][1] if listed else worker.model_runner).model)
     return {name: hashlib.sha256(bits(tensor)[2]).hexdigest() for name, tensor in found.items()}
 
 
