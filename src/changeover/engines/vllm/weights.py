@@ -70,7 +70,7 @@ class Weights:
             if self.drafts.brings_own(for_draft):
                 _load(self._draft, for_draft)
             else:  # it may have copies of the target's tensors, and may end by missing its own layers
-                with suppress(ValueError):
+                with releases.through_lora(self._draft), suppress(ValueError):
                     self._draft.load_weights(for_draft)
 
     def excuse(self, sources: Sources, tensors: Mapping[str, Spec], spare: Collection[str]) -> Excused:
