@@ -296,12 +296,14 @@ def has_own_step(module: Any, *, is_model: bool) -> bool:
 
 @contextmanager
 def through_lora(model: Any) -> Iterator[None]:
-    """Older loaders can't find a layer inside its LoRA wrapper, so the wrappers step aside."""
+    """Older loaders can't find a layer inside its LoRA wrapper, and newer ones miss that a wrapped embedding
+    is tied. So the wrappers step aside, but for those of experts, which newer loaders expect."""
     wrapped = [
         (parent._modules, name, child)
-        for parent in (() if _LORA_LOADS else model.modules())
+        for parent in model.modules()
         for name, child in parent._modules.items()
         if child is not None and "base_layer" in child._modules
+        if not _LORA_LOADS or "weight" in child.base_layer._parameters
     ]
     try:
         for children, name, wrapper in wrapped:
