@@ -13,6 +13,7 @@ import trl
 from trl.generation import vllm_generation
 
 import changeover
+from tests.lanes import adapters
 from tests.lanes.vllm import engines, models
 
 STEPS = 3
@@ -103,7 +104,8 @@ def main(folder, checkpoint, kind, algorithm, method, **settings):
     data = datasets.Dataset.from_dict({"prompt": [f"w{n} w{n + 5} w{n + 9}" for n in range(10, 26)]})
     tokenizer = models.text_processor(kind)
     tokenizer.pad_token = "w0"
-    trainer = changeover.wrap_trl(getattr(trl, f"{algorithm}Trainer"), timeout=120)(
+    adapter = "policy" if "adapter" in method else None
+    trainer = changeover.wrap_trl(getattr(trl, f"{algorithm}Trainer"), timeout=120, adapter=adapter)(
         model=model, args=config, reward_funcs=reward, train_dataset=data, processing_class=tokenizer,
         peft_config=peft.LoraConfig(r=4, target_modules="all-linear") if "lora" in method else None,
     )  # fmt: skip
@@ -114,9 +116,10 @@ def main(folder, checkpoint, kind, algorithm, method, **settings):
     if not seen["sharded"]:  # TRL would sync for the first of these only, since the step stays the same
         for version in (2, 3):
             trainer.evaluate(data.select(range(2)))
-            models.randomise(model, version)
+            adapters.train(model, "default", version) if adapter else models.randomise(model, version)
     if settings["vllm_mode"] == "colocate":
         seen |= engine_state(trainer.vllm_generation.llm)
+    seen["trained"] = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad)
     seen |= {"gaps": witness.gaps, "stale_gaps": witness.stale_gaps}
     Path(folder, f"rank-{os.environ['RANK']}.json").write_text(json.dumps(seen))
     trainer.accelerator.wait_for_everyone()

@@ -32,11 +32,14 @@ def train(folder, checkpoint, **settings):
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
     for seen in ranks:
         print(seen["gaps"], seen["stale_gaps"])
-        assert seen["sharded"] == (settings["method"] not in ("ddp", "lora"))
+        assert seen["sharded"] == (settings["method"] not in ("ddp", "lora", "lora adapter"))
         assert len(seen["gaps"]) == (3 if seen["sharded"] else 5)
         assert max(seen["gaps"]) < ROUNDING and min(seen["stale_gaps"]) > 3 * ROUNDING
         assert [step["changeover/version"] for step in seen["log"]] == [1, 2, 3]
         assert all(step["changeover/bytes"] for step in seen["log"])
+        if "adapter" in settings["method"]:  # each of the engines' ranks gets all of it, in bf16
+            ranks_fed = 2 if settings["vllm_mode"] == "colocate" else 1
+            assert {step["changeover/bytes"] for step in seen["log"]} == {2 * ranks_fed * seen["trained"]}
         if settings["algorithm"] == "GRPO":  # its importance-sampling correction has compared them too
             assert all(0 < step["sampling/sampling_logp_difference/mean"] < ROUNDING for step in seen["log"])
     return ranks
@@ -48,6 +51,7 @@ def train(folder, checkpoint, **settings):
         ("GRPO", "zero3", "tied", 2, True),
         pytest.param("GRPO", "lora", "text", 1, True, marks=long),
         pytest.param("GRPO", "zero3+lora", "text", 1, False, marks=long),
+        pytest.param("GRPO", "zero3+lora adapter", "text", 2, True, marks=long),
         pytest.param("GRPO", "fsdp2", "text", 2, True, marks=long),
         pytest.param("RLOO", "ddp", "moe", 2, False, marks=long),
     ],
@@ -58,13 +62,15 @@ def test_colocate(tmp_path, algorithm, method, kind, tp, sleeps):
     for seen in train(tmp_path, checkpoint, algorithm=algorithm, method=method, kind=kind, **settings):
         assert seen["hidden"] == [0, 1, 2, 3]  # vLLM's own sleep at level 2 would have lost it
         assert seen["asleep"] == sleeps
-        assert "no sync has refilled them" in seen["refusal"] if sleeps else seen["refusal"] is None
+        dropped = sleeps and "adapter" not in method
+        assert "no sync has refilled them" in seen["refusal"] if dropped else seen["refusal"] is None
 
 
 @pytest.mark.parametrize(
     ("algorithm", "method", "tp"),
     [
         ("GRPO", "lora", 1),
+        pytest.param("GRPO", "lora adapter", 1, marks=long),
         pytest.param("GRPO", "zero3", 2, marks=long),
         pytest.param("RLOO", "ddp", 1, marks=long),
     ],
@@ -73,7 +79,10 @@ def test_server(tmp_path, algorithm, method, tp):
     from tests.lanes.vllm import engines
 
     checkpoint = models.checkpoint(tmp_path, "tied", 0)
-    with engines.server(checkpoint, logprobs_mode="processed_logprobs", tensor_parallel_size=tp) as server:
+    options = {"logprobs_mode": "processed_logprobs", "tensor_parallel_size": tp}
+    if "adapter" in method:
+        options |= {"enable_lora": True, "environment": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}}
+    with engines.server(checkpoint, **options) as server:
         settings = {"vllm_mode": "server", "vllm_server_base_url": server.url}
         train(tmp_path, checkpoint, algorithm=algorithm, method=method, kind="tied", **settings)
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.lanes.cluster import ray_cluster
 from tests.lanes.verl import checks, jobs, manual
@@ -241,6 +242,23 @@ def test_lora(tmp_path, trainer):
     checks.assert_on_policy(
         train(tmp_path, SMALL | trainer | SGLANG | CHANGEOVER | lora | jobs.tiny_inputs(tmp_path))
     )
+
+
+def as_an_adapter(tmp_path, job):
+    lora = {f"{MODEL}.lora_rank": 8, f"{MODEL}.lora_alpha": 16, f"{ROLLOUT}.load_format": "auto"}
+    steps = train(tmp_path, job | lora | jobs.tiny_inputs(tmp_path))
+    checks.assert_on_policy(steps)
+    weights = load_file(tmp_path / "model" / "model.safetensors")
+    factors = sum(8 * sum(one.shape) for name, one in weights.items() if name.endswith("_proj.weight"))
+    assert all(step["changeover/bytes"] == 2 * 2 * factors for step in steps)  # two ranks, in bf16
+
+
+def test_adapter(tmp_path):
+    as_an_adapter(tmp_path, USUAL | {f"+{ROLLOUT}.engine_kwargs.sglang.lora_backend": "torch_native"})
+
+
+def test_vllm_adapter(tmp_path):
+    as_an_adapter(tmp_path, SMALL | jobs.FSDP1 | VLLM | CHANGEOVER)
 
 
 def in_fp8(tmp_path, job):

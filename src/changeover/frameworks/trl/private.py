@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from changeover.engines.base.hooks import Hooks
+from changeover.frameworks.trl.adapters import largest_rank, serving_adapter
 
 HOOKS = Hooks("trl", "TRL", oldest="1.20.0", newest="1.20.0")
 
@@ -19,6 +21,11 @@ HOOKS.members(
 )
 HOOKS.members("trl.generation.vllm_client:VLLMClient", "base_url init_communicator")
 _EMPTY_CACHE = HOOKS.need("trl.generation.vllm_generation:empty_cache")
+ADAPTERS = "adapters"
+HOOKS.members(
+    "trl.generation.vllm_generation", "LLM VLLMGeneration._init_vllm VLLMGeneration.model", feature=ADAPTERS
+)
+HOOKS.members("trl.generation.vllm_client:VLLMClient", "model", feature=ADAPTERS)
 
 
 def home_of(kind: object) -> str:
@@ -28,10 +35,13 @@ def home_of(kind: object) -> str:
 
 
 @contextmanager
-def diverted(home: str, meet: Callable[[Any], None], sync: Callable[[], None]) -> Iterator[None]:
+def diverted(
+    home: str, meet: Callable[[Any], None], sync: Callable[[], None], adapter: str | None
+) -> Iterator[None]:
     """A trainer that is made in this block calls `sync` in place of its own weight sync.
 
-    Every rank calls `meet` with its engine, as `connect` takes it, before TRL has done anything to it.
+    Every rank calls `meet` with its engine, as `connect` takes it, before TRL has done anything to it. With
+    `adapter`, the engine generates with the adapter of that name.
     """
     module: Any = import_module(home)
     stock: Any = module.VLLMGeneration
@@ -41,6 +51,20 @@ def diverted(home: str, meet: Callable[[Any], None], sync: Callable[[], None]) -
             super().__init__(*args, **kwargs)
             if self.mode == "server":  # only the main process has a client
                 meet(self.vllm_client.base_url if hasattr(self, "vllm_client") else None)
+
+        def _init_vllm(self) -> None:
+            if adapter is None:
+                super()._init_vllm()
+                return
+            maker: Any = import_module(stock.__module__)
+            make, maker.LLM = (
+                maker.LLM,
+                partial(serving_adapter, maker.LLM, adapter, largest_rank(self.model)),
+            )
+            try:
+                super()._init_vllm()
+            finally:
+                maker.LLM = make
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name == "llm":  # TRL's next step is a sleep, which would lose what no sync rewrites
@@ -53,6 +77,8 @@ def diverted(home: str, meet: Callable[[Any], None], sync: Callable[[], None]) -
             if self.mode == "colocate" and self.enable_sleep_mode:
                 _EMPTY_CACHE.get()()  # the engine's weights are about to wake
             sync()
+            if adapter is not None and hasattr(self, "vllm_client"):
+                self.vllm_client.model = adapter
             self._llm_weights_sleeping = False
 
     module.VLLMGeneration = Generation

@@ -31,6 +31,8 @@ def wrap_trl(trainer_class: type[Trainer], **options: Any) -> type[Trainer]:
     if unknown := sorted(options.keys() - known):
         raise ChangeoverError(f"wrap_trl has no option {unknown[0]!r}. It has {', '.join(sorted(known))}.")
     HOOKS.require()
+    if (adapter := options.get("adapter")) is not None:
+        HOOKS.require(private.ADAPTERS)
     if warning := HOOKS.warning(HOOKS.installed):
         logging.getLogger("changeover").warning("%s", warning)
     stock: Any = trainer_class
@@ -40,7 +42,7 @@ def wrap_trl(trainer_class: type[Trainer], **options: Any) -> type[Trainer]:
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self._changeover = syncer = _Syncer(self, options)
-            with private.diverted(home, syncer.meet, syncer.sync):
+            with private.diverted(home, syncer.meet, syncer.sync, adapter):
                 super().__init__(*args, **kwargs)
             if not syncer.has_met:
                 raise UnsupportedError(
@@ -68,6 +70,7 @@ class _Syncer:
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
         self._trainer, self._options = trainer, options
         self.has_met = False
+        self._owes_base = options.get("adapter") is not None
         self._engine: Any = None
         self._model: Any = None
         self._link: Any = None
@@ -82,8 +85,20 @@ class _Syncer:
         # accelerate shards and wraps the model only when training or evaluation starts.
         if (model := self._trainer.model_wrapped) is not self._model:
             self.close()
+            if self._owes_base:
+                self._send_base(model)
             self._link, self._model = connect(model, self._engine, **self._options), model
         private.log(self._trainer, self._link.sync().metrics())
+
+    def _send_base(self, model: Any) -> None:
+        """Once. The engine has loaded the checkpoint that the model names, which the model needn't equal."""
+        options = {name: value for name, value in self._options.items() if name != "adapter"}
+        with (
+            connect(model, self._engine, **options) as link,
+            self._trainer.accelerator.unwrap_model(self._trainer.model).disable_adapter(),
+        ):
+            link.sync()
+        self._owes_base = False
 
     def close(self) -> None:
         link, self._link, self._model = self._link, None, None

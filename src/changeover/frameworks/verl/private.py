@@ -17,6 +17,8 @@ from typing import Any
 from changeover.frameworks.verl.releases import MANAGER_USERS, SGLANG, VLLM
 
 BACKEND = "changeover"
+ADAPTER = "actor"
+"""The name under which the engines serve the actor's LoRA adapter."""
 
 
 def asks(config: Any) -> bool:
@@ -138,6 +140,7 @@ def _sglang_server() -> type:
                 kind = dataclasses if dataclasses.is_dataclass(options) else import_module("msgspec").structs
                 return kind.fields(options)
 
+            vars(import_module(SGLANG))["SGLANG_LORA_NAME"] = ADAPTER
             with _replaced(import_module(SGLANG), "dataclasses", SimpleNamespace(fields=fields)):
                 await super().launch_server(*args, **kwargs)
 
@@ -145,10 +148,24 @@ def _sglang_server() -> type:
 
 
 def _vllm_server() -> type:
+    from changeover.engines.vllm.releases import LORA_PATH
+
     class vLLMHttpServer(import_module(VLLM).vLLMHttpServer):  # type: ignore[misc]
         async def ask_workers(self, method: str, timeout: float | None, args: tuple[str, ...]) -> Any:
             """verl's own `collective_rpc` discards the results."""
             return await self.engine.collective_rpc(method, timeout, args)
+
+        async def generate(self, *args: Any, **kwargs: Any) -> Any:
+            """verl would fall back on the base whenever vLLM doesn't list an adapter of verl's own id."""
+            if self.lora_as_adapter:
+                names = vars(import_module(VLLM))
+                names.update(VLLM_LORA_NAME=ADAPTER, VLLM_LORA_PATH=LORA_PATH)
+
+                async def list_loras() -> set[int]:
+                    return {names["VLLM_LORA_INT_ID"]}
+
+                self.engine.list_loras = list_loras
+            return await super().generate(*args, **kwargs)
 
         async def abort_all_requests(self, *args: Any, **kwargs: Any) -> Any:
             """verl pauses vLLM with an argument that later releases have replaced by `mode`."""

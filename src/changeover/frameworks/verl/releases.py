@@ -4,6 +4,7 @@ from changeover.engines.base.hooks import Hooks
 
 HOOKS = Hooks("verl", "verl", oldest="0.9.1", newest="0.9.1")
 MEGATRON = "a Megatron actor"
+ADAPTERS = "LoRA as an adapter"
 ROLLOUTS = {"sglang": "an SGLang rollout", "vllm": "a vLLM rollout"}
 
 _TRAINER = "verl.trainer.ppo.v1"
@@ -51,4 +52,10 @@ HOOKS.members(
     "vLLMHttpServer.abort_all_requests vLLMHttpServer.engine vLLMHttpServer.set_global_steps "
     "vLLMReplica.server_class",
     feature=ROLLOUTS["vllm"],
+)
+HOOKS.members(SGLANG, "SGLANG_LORA_NAME", feature=ADAPTERS)
+HOOKS.members(
+    VLLM,
+    "VLLM_LORA_INT_ID VLLM_LORA_NAME VLLM_LORA_PATH vLLMHttpServer.generate vLLMHttpServer.lora_as_adapter",
+    feature=ADAPTERS,
 )

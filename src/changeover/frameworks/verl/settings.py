@@ -9,7 +9,7 @@ import msgspec
 from changeover.engines.supported import ENGINES
 from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.frameworks.verl import private
-from changeover.frameworks.verl.releases import HOOKS, MEGATRON, ROLLOUTS
+from changeover.frameworks.verl.releases import ADAPTERS, HOOKS, MEGATRON, ROLLOUTS
 from changeover.memory.room import Room
 
 _OPTIONS = "actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.changeover"
@@ -40,6 +40,8 @@ class Settings(msgspec.Struct, frozen=True):
     sleeps: bool
     """Whether colocated engines give up their memory for training."""
     staging_bytes: int
+    adapter: str | None
+    """The name under which the engines serve the actor's LoRA adapter, unless that is merged."""
 
 
 def announce(config: Any) -> None:
@@ -58,7 +60,12 @@ def read(config: Any) -> Settings:
     if problems := _problems(config, options):
         raise UnsupportedError("changeover can't run this job:" + "".join(f"\n- {one}" for one in problems))
     bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes
-    return Settings(options, rollout.name, bool(rollout.free_cache_engine), bucket << 20)
+    adapter = private.ADAPTER if _serves_adapter(config.actor_rollout_ref.model) else None
+    return Settings(options, rollout.name, bool(rollout.free_cache_engine), bucket << 20, adapter)
+
+
+def _serves_adapter(model: Any) -> bool:
+    return max(model.lora_rank, model.lora.get("rank", 0)) > 0 and not model.lora.get("merge")
 
 
 def _options(given: Any) -> Options:
@@ -77,6 +84,7 @@ def _problems(config: Any, options: Options) -> list[str]:
     megatron = actor.megatron if actor.strategy == "megatron" else {}
     bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes
     has_lora = model.lora_rank > 0 or model.lora.get("rank", 0) > 0 or model.lora_adapter_path is not None
+    adapter = _serves_adapter(model) and not megatron
     trains_quantised = (megatron or actor.get("fsdp_config", {})).get("qat", {}).get("enable")
     mtp = rollout.get("mtp") or {}
     # transformers' own models have no MTP layers.
@@ -112,10 +120,25 @@ def _problems(config: Any, options: Options) -> list[str]:
             "and verl starts more replicas.",
         ),
         (
-            has_lora and (megatron or not model.lora.get("merge")),
-            "LoRA is synced only merged, and from FSDP. Set actor_rollout_ref.model.lora.merge=True there, "
-            "or use another backend.",
+            has_lora and megatron,
+            "LoRA is synced only from FSDP. Use that, or another backend.",
         ),
+        (
+            has_lora and not (megatron or adapter or model.lora.get("merge")),
+            "verl gives the engines no slot for the adapter at lora_adapter_path. Set "
+            "actor_rollout_ref.model.lora_rank to its rank, or actor_rollout_ref.model.lora.merge=True.",
+        ),
+        (
+            adapter and "dummy" in rollout.load_format,
+            "Only the LoRA adapter is synced, so the engines have to load its base. Set "
+            "actor_rollout_ref.rollout.load_format=auto, or actor_rollout_ref.model.lora.merge=True.",
+        ),
+        (
+            adapter and (options.atomic or options.frozen or rollout.quantization),
+            "LoRA as an adapter goes with none of atomic, frozen and a quantised rollout. Leave those out, "
+            "or set actor_rollout_ref.model.lora.merge=True.",
+        ),
+        (adapter and HOOKS.misfit(ADAPTERS), HOOKS.misfit(ADAPTERS) or ""),
         (
             rollout.quantization not in (None, "fp8"),
             "Of verl's quantised rollouts, only fp8 is synced. Use that, or another backend.",

@@ -72,6 +72,7 @@ class Worker:
             hf_config=self._actor.hf_config,
             address=address,
             staging_bytes=settings.staging_bytes,
+            adapter=settings.adapter,
         )
 
     def update(self, name: str, step: int | None) -> dict[str, float]:
