@@ -69,18 +69,28 @@ class Adapters:
                 raise UnsupportedError(
                     f"{name} has an adapter, but is no plain parameter; make it one", tensors=[name]
                 )
-            entries = [self._entries[id(held), key] for term in terms for held, key in (term.a, term.b)]
-            along = dict.fromkeys(one for entry in entries for one in _sharded_along(entry))
+            pairs = self._pairs(terms)
+            for a, b in pairs:
+                self._check(by_name[name], a, b, _sizes(by_name[name], terms[0].transposed), len(pairs) > 1)
+            along = (
+                tuple(dict.fromkeys(one for entry in side for one in _sharded_along(entry)))
+                for side in zip(*pairs, strict=True)
+            )
             alike[self._device(by_name[name]), *along].append(name)
-        placed: dict[object, Delta] = {}  # tied weights that share their adapters stay tied
-        for (device, *dimensions), names in alike.items():
-            factors = self.factors[device]
-            start = factors.length
+        for (device, *sides), names in alike.items():
+            # Tied weights that share their adapters stay tied.
+            ties = {name: (by_name[name].local, *map(self._identity, adapted[name])) for name in names}
+            first = {tie: name for name, tie in reversed(ties.items())}
+            factors, starts = self.factors[device], defaultdict(list)
+            # Only a factor that is sharded is exchanged. The other may be this rank's own, as Megatron's is.
+            for side, dimensions in enumerate(sides):
+                start = factors.length
+                for name in reversed(first.values()):
+                    starts[name].append(self._place(adapted[name], side, device))
+                factors.exchanges += [(start, factors.length, mesh, dim) for mesh, dim in dimensions]
             for name in names:
-                if (tie := (by_name[name].local, *map(self._identity, adapted[name]))) not in placed:
-                    placed[tie] = self._place(by_name[name], adapted[name], device)
-                self._deltas[name] = placed[tie]
-            factors.exchanges += [(start, factors.length, mesh, dim) for mesh, dim in dimensions]
+                own = first[ties[name]]
+                self._deltas[name] = self._delta(by_name[own], adapted[own], starts[own], device)
 
     def layout(self, learn: Callable[[Inventory], Layout]) -> Layout:
         """`learn` gives the layout of a model with no adapters.
@@ -119,31 +129,30 @@ class Adapters:
     def _device(self, entry: Entry) -> torch.device:
         return self._inventory.buffers[entry.local.view.buffer].device
 
-    def _place(self, base: Entry, terms: list[Term], device: torch.device) -> Delta:
-        """All its A's, one below the other, and then all its B's, transposed: so the ranks just add up."""
-        factors, buffer, transposed = self.factors[device], self.buffers.get(device, 0), terms[0].transposed
-        experts = prod(base.shape[:-2])
-        outputs, inputs = base.shape[-2:][:: -1 if transposed else 1]
-        pairs = [[self._entries[id(held), key] for held, key in (term.a, term.b)] for term in terms]
-        for a, b in pairs:
-            self._check(base, a, b, (experts, outputs, inputs), several=len(pairs) > 1)
-        starts = []
-        for side, strides in enumerate([(inputs, 1), (1, outputs)]):
-            factors.length += -factors.length % 4
-            starts.append(factors.length)
-            for pair, term in zip(pairs, terms, strict=True):
-                entry, start = pair[side], factors.length
-                home, own = (
-                    Piece(entry.name, whole(entry.shape), View(buffer, "float32", start, strides)),
-                    entry.local.view,
+    def _pairs(self, terms: list[Term]) -> list[list[Entry]]:
+        return [[self._entries[id(held), key] for held, key in (term.a, term.b)] for term in terms]
+
+    def _place(self, terms: list[Term], side: int, device: torch.device) -> int:
+        """Where a parameter's A's start, one below the other, or its B's, transposed: so the ranks add."""
+        factors, buffer = self.factors[device], self.buffers.get(device, 0)
+        factors.length += -factors.length % 4
+        first = factors.length
+        for pair, term in zip(self._pairs(terms), terms, strict=True):
+            entry, start, own = pair[side], factors.length, pair[side].local.view
+            strides = (1, entry.shape[0]) if side else (entry.shape[1], 1)
+            home = Piece(entry.name, whole(entry.shape), View(buffer, "float32", start, strides))
+            for box, offset, steps in entry.boxes:
+                factors.shards.append(
+                    (Piece(entry.name, box, View(own.buffer, own.dtype, offset, steps)), home)
                 )
-                for box, offset, steps in entry.boxes:
-                    factors.shards.append(
-                        (Piece(entry.name, box, View(own.buffer, own.dtype, offset, steps)), home)
-                    )
-                factors.length += prod(entry.shape)
-                if side and len(terms) > 1:
-                    factors.scalings.append((start, factors.length, term.scale))
+            factors.length += prod(entry.shape)
+            if side and len(terms) > 1:
+                factors.scalings.append((start, factors.length, term.scale))
+        return first
+
+    def _delta(self, base: Entry, terms: list[Term], starts: list[int], device: torch.device) -> Delta:
+        buffer, transposed, pairs = self.buffers.get(device, 0), terms[0].transposed, self._pairs(terms)
+        experts, outputs, inputs = _sizes(base, transposed)
         # A's rows go expert by expert, and B's columns rank by rank.
         rank, lead = sum(a.shape[0] for a, _ in pairs) // experts, len(base.shape) - 2
         along = ((1, 0), (0, 1)) if transposed else ((0, 1), (1, 0))
@@ -210,6 +219,11 @@ class Adapters:
             "rows and columns; leave it out of the adapter's targets",
             tensors=[piece.tensor],
         )
+
+
+def _sizes(base: Entry, transposed: bool) -> Shape:
+    """Its experts, outputs and inputs."""
+    return prod(base.shape[:-2]), *base.shape[-2:][:: -1 if transposed else 1]
 
 
 def _offset(index: list[int], strides: Strides) -> int:

@@ -24,5 +24,5 @@ def adapter_layout(terms: Mapping[str, Term], inventory: Inventory) -> Layout:
 
 def no_adapter(model: object) -> ChangeoverError:
     return ChangeoverError(
-        f"adapter= is for a model with PEFT's LoRA, and this {type(model).__name__} has none; leave it out"
+        f"adapter= is for a model with LoRA, and this {type(model).__name__} has none; leave it out"
     )
