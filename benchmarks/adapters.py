@@ -1,6 +1,6 @@
 """A sync of a LoRA adapter, beside saving it and having the engine load the file, on one live engine.
 
-Each update has new values. Its time includes its first token, because SGLang fills a slot only when
+Each update has new values. Its first token is timed too, because SGLang fills a slot only when
 a request needs it. After each pair of updates, both adapters must give that token the same log-probability.
 Files go to --folder, by default in shared memory, which is the quickest place for them.
 """
@@ -101,8 +101,9 @@ def trainer(args, folder):
 
 
 def measure(model, engine, load, score, folder, repeats):
-    """Each method's times, and those of a token with no update. They take turns, so noise falls on all."""
-    times, seen = {"changeover": [], "save and load": [], "of each, the token": []}, set()
+    """Each step's times. The methods take turns, so that noise falls on both alike."""
+    steps = "changeover", "  its first token", "save and load", "  its first token "
+    times, seen = {step: [] for step in steps}, set()
     with changeover.connect(model, engine, adapter="ours", timeout=300) as link:
         for number in range(1, repeats + 2):
             for parameter in model.parameters():
@@ -111,13 +112,14 @@ def measure(model, engine, load, score, folder, repeats):
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             marks = [time.perf_counter()]
-            report, ours = link.sync(), score("ours")
+            report = link.sync()
+            marks.append(time.perf_counter())
+            ours = score("ours")
             marks.append(time.perf_counter())
             model.save_pretrained(path := f"{folder}/{number}", save_embedding_layers=False)
             load(path, number)
-            theirs = score("file")
             marks.append(time.perf_counter())
-            score("file")
+            theirs = score("file")
             marks.append(time.perf_counter())
             for found, start, end in zip(times.values(), marks, marks[1:], strict=False):
                 found.append(end - start)

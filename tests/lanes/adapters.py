@@ -71,19 +71,19 @@ def two_adapters_over_three_versions(base, engine, ask, ranks):
         changeover.connect(model, engine, adapter="code") as code,
     ):
         for version in (1, 2, 3):
+            old = copy.deepcopy(model)
             for name in CONFIGS:
                 train(model, name, version)
                 assert version == 1 or gap(model, name, before[name]) > 3 * ROUNDING
             with math.rollout() as report:
                 if version > 1:  # it has outlasted the sleep, and so has the base
-                    assert ask("code", PROMPT)[:2] == before["code"][:2]
+                    serves(old, "code", ask)
                 reports = {"math": report, "code": code.sync(version=10 * version)}
                 answers = {name: ask(name, PROMPT) for name in ("math", "code", None)}
                 again = {name: ask(name, PROMPT) for name in answers}
             for name, answer in answers.items():
                 assert max(gap(model, name, answer), gap(model, name, again[name])) < ROUNDING, name
                 assert answer[2] == 0 < again[name][2], name
-            assert version == 1 or answers[None] == before[None]
             assert (reports["math"].version, reports["code"].version) == (version, 10 * version)
             for name, one in reports.items():
                 assert one.bytes == 2 * ranks * sum(factor.numel() for factor in factors(model, name))
@@ -160,6 +160,7 @@ def a_failure_leaves_the_version_before(base, engine, ask, fail):
 
 
 def a_dummy_base_is_sent_first(base, engine, ask):
+    """It leaves the KV cache asleep."""
     model = adapted(base)
     train(model, "math", 10)
     with pytest.raises(changeover.MismatchError, match="no base for the adapter"):
@@ -169,9 +170,15 @@ def a_dummy_base_is_sent_first(base, engine, ask):
     with changeover.connect(model, engine, adapter="math") as link:
         link.sync()
     serves(model, "math", ask)
-    with changeover.connect(model, engine) as whole, model.disable_adapter():
-        whole.sync()  # an engine may empty its slots after an update
-    serves(model, "math", ask)
+    with changeover.connect(model, engine, offload=[]) as whole:
+        for _ in range(2):  # an update may empty the slots, and this link's sleep drops the base
+            with model.disable_adapter(), whole.rollout():
+                answer = ask("math", PROMPT)
+            assert gap(model, "math", answer) < ROUNDING
+            with pytest.raises(changeover.MismatchError, match="no base for the adapter"):
+                changeover.connect(model, engine, adapter="math")
+        with model.disable_adapter():
+            whole.sync()
 
 
 def fail_once(step, slots):

@@ -85,5 +85,6 @@ def test_a_server_on_dummy_weights(folder):
     with Server(folder, tp_size=1, disable_overlap_schedule=False, **options) as server:
         asked = partial(ask, server)
         adapters.a_dummy_base_is_sent_first(BASE, server.url, asked)
+        server.post("/resume_memory_occupation").raise_for_status()
         adapters.from_sharded_trainers(BASE, server.url, asked)
         adapters.two_adapters_over_three_versions(BASE, server.url, asked, ranks=1)

@@ -32,3 +32,10 @@ def is_up(client):
         return client.get("/health").status_code == 200
     except httpx.TransportError:
         return False
+
+
+def ask_server(server, name, prompt):
+    """As `tests.lanes.adapters` asks."""
+    response = server.post("/v1/completions", json=request(prompt, **{"model": name} if name else {}))
+    tokens, logprobs = answer_in(response)
+    return tokens, logprobs, (response.json()["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)

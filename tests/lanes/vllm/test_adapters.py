@@ -10,7 +10,7 @@ import changeover
 from tests.lanes import adapters
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.lanes.vllm import engines, models
-from tests.lanes.vllm.completions import answer_in, request
+from tests.lanes.vllm.completions import ask_server
 
 BASE = models.model("dense", 0)
 SLOTS = {"enable_lora": True, "max_lora_rank": 8, "max_loras": 1, "max_cpu_loras": 1}
@@ -26,12 +26,6 @@ def served(checkpoint):
         checkpoint("dense", 0), flag, environment=RUNTIME, max_model_len=4096, **SLOTS
     ) as one:
         yield one
-
-
-def ask_server(server, name, prompt):
-    response = server.post("/v1/completions", json=request(prompt, **{"model": name} if name else {}))
-    tokens, logprobs = answer_in(response)
-    return tokens, logprobs, (response.json()["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
 
 def ask_llm(llm, name, prompt):
@@ -50,7 +44,12 @@ def test_two_adapters_over_three_versions_across_sleep(served):
 
 @short
 def test_each_adapter_has_its_own_cache(served):
+    before = engines.probe(served, "probe_addresses")
     adapters.each_has_its_own_cache(BASE, served.url, partial(ask_server, served))
+    slots = [name for name in before[0] if "lora_a_stacked" in name or "lora_b_stacked" in name]
+    assert slots
+    for then, now in zip(before, engines.probe(served, "probe_addresses"), strict=True):
+        assert [now[name] for name in slots] == [then[name] for name in slots]
 
 
 def test_it_equals_a_load_from_a_file(served, tmp_path):

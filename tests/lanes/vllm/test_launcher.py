@@ -1,6 +1,7 @@
 """`external_launcher`, under which each trainer rank holds one rank of an engine."""
 
 import os
+from functools import partial
 from pkgutil import resolve_name
 
 import pytest
@@ -79,3 +80,24 @@ def test_an_engines_ranks_commit_or_fail_together(checkpoint):
         assert engines.answers(llm) == fresh
 
     run(Side(rank_main, 2))
+
+
+def test_a_rank_that_fails_to_load_an_adapter_serves_nothing(checkpoint):
+    folder, port = checkpoint("dense", 0), free_port()
+
+    def rank_main(rank):
+        from tests.lanes import adapters
+        from tests.lanes.vllm import engines
+        from tests.lanes.vllm.test_adapters import BASE, SLOTS, ask_llm
+
+        llm, model = launched(folder, rank, port, **SLOTS), adapters.adapted(BASE)
+        adapters.train(model, "math", 1)
+        with changeover.connect(model, llm, adapter="math", timeout=120) as link:
+            link.sync()
+            adapters.serves(model, "math", partial(ask_llm, llm))
+            engines.probe(llm, "probe_adapter_fault", "load")
+            with fails("a load went wrong"):
+                link.sync()
+        return engines.status(llm)["refusal"]
+
+    assert "broken" in run(Side(rank_main, 2))[0][1]

@@ -55,6 +55,8 @@ class EngineAdapter(ABC):
     """Whether it was started on random weights, which can't be frozen."""
     serves_in_session = True
     """Whether it can generate between the begin and the end of one of its own updates."""
+    shares_gate = True
+    """Whether one Gate hears from all the ranks of its group, and so can have them all undo a step."""
     warning: str | None = None
     """For the trainer's log, once."""
 

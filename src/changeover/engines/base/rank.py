@@ -162,8 +162,9 @@ class Rank:
                 self._detach()
 
     def _run_for_lora(self, command: Command) -> bool:
-        """False if it is a command that every link's is alike."""
+        """False for a command that is the same for every link."""
         loras, guard, config = self._loras, self.guard, command.config
+        may_differ = not self.adapter.shares_gate  # after a failure here, the other ranks may have gone on
         match command.verb:
             case "attach":
                 self._check_base(config)
@@ -171,19 +172,21 @@ class Rank:
             case "check" | "pause":
                 self._check_base(config)
             case "receive":
+                receiver = loras.attach(config).receiver
                 guard.begin_update()
                 try:
                     loras.receive(config)
                 finally:
-                    guard.end_sync(None, wrote=False)
+                    guard.end_sync(None, wrote=may_differ and receiver.broken)
             case "load_lora":
                 loras.load(config.lora)
             case "undo_lora":
+                undone = False
                 try:
                     loras.undo(config.lora)
-                except BaseException:
-                    guard.end_sync(None, wrote=True)
-                    raise
+                    undone = True
+                finally:
+                    guard.end_sync(None, wrote=may_differ or not undone)
             case "detach":
                 loras.detach(config)
             case _:

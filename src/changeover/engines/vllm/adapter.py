@@ -35,6 +35,8 @@ class WorkerAdapter(EngineAdapter):
         self._config = config = worker.vllm_config
         _check_settings(config)
         self.rank, self.group_size = worker.rank, config.parallel_config.world_size
+        alone = config.parallel_config.distributed_executor_backend == "external_launcher"
+        self.shares_gate = not alone or self.group_size == 1
         self.gpu = Devices([self._device]).names.get(self._device)
         self.warning = HOOKS.warning(HOOKS.installed)
         self.load_weights = self._weights = weights = Weights(
