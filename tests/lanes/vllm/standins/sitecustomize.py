@@ -38,6 +38,7 @@ _AFTER_IMPORT = {
     "vllm.v1.worker.cpu.standalone_model_runner": ("cpu_runner", "install"),
     "vllm.utils.cpu_triton_utils": ("cpu_drafts", "install"),
     "vllm.platforms.cpu": ("cpu_platform", "describe_cpu"),
+    "vllm.lora.ops.torch_ops.lora_ops": ("cpu_lora", "install"),
     "vllm.v1.worker.cpu_worker": ("cpu_sleep", "install"),
 }
 
