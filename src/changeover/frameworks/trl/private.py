@@ -22,8 +22,9 @@ HOOKS.members(
 HOOKS.members("trl.generation.vllm_client:VLLMClient", "base_url init_communicator")
 _EMPTY_CACHE = HOOKS.need("trl.generation.vllm_generation:empty_cache")
 ADAPTERS = "adapters"
+# The module's `LLM` is vLLM's, so no hook can name it. If TRL went round it, the engine would be refused.
 HOOKS.members(
-    "trl.generation.vllm_generation", "LLM VLLMGeneration._init_vllm VLLMGeneration.model", feature=ADAPTERS
+    "trl.generation.vllm_generation", "VLLMGeneration._init_vllm VLLMGeneration.model", feature=ADAPTERS
 )
 HOOKS.members("trl.generation.vllm_client:VLLMClient", "model", feature=ADAPTERS)
 
