@@ -100,3 +100,35 @@ def test_other_adapters_are_refused(address, tmp_path, shape, kind, cause):
 
     folder = save(shape, tmp_path / "base")
     run(Side(send, 2))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("adapter", [None, "math"], ids=["merged", "by itself"])
+def test_training_with_the_distributed_optimizer(address, tmp_path, adapter):
+    """After a step, each data-parallel rank lacks the other's updates until the sync gathers them."""
+
+    def send(rank):
+        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+        trainer, logits = adapted(folder, tp=2), []
+        overlaps = {"overlap_grad_reduce": True, "overlap_param_gather": True}
+        config = DistributedDataParallelConfig(use_distributed_optimizer=True, **overlaps)
+        with trainer.on_host():
+            trainer.chunks = [
+                DistributedDataParallel(trainer.provider, config, one) for one in trainer.chunks
+            ]
+        trainer.make_optimizer()
+        with changeover.Sender(
+            trainer.chunks, address, timeout=200, hf_config=folder, _adapter=adapter
+        ) as sender:
+            for version in VERSIONS:
+                trainer.learn(version)
+                sender.send()
+                logits.append(trainer.run(IDS, backward=False).tolist())
+        return logits
+
+    folder = save("llama", tmp_path / "base")
+    theirs, (ours,) = run(Side(send, 4), Side(partial(engine_side, address, folder, adapter)))
+    ours = torch.tensor(ours)
+    torch.testing.assert_close(ours, torch.tensor(theirs[-1]), atol=1e-3, rtol=0)
+    assert (ours[0] - ours[1]).abs().mean() > 0.02
