@@ -99,3 +99,14 @@ def test_every_change_is_found_and_scattered(place, source, target, monkeypatch)
         assert engine.read_back(addresses(targets), devices, 20).tolist() == found.sums.tolist()
         batches = max(batches, len(emitted))
     assert batches == 2
+
+
+def test_a_differ_that_first_ran_in_inference_mode_follows_a_source_that_moves(place):
+    old, new = (torch.arange(64, dtype=torch.int16, device=place) for _ in range(2))
+    new[5] += 3
+    differ, emitted = page.differ(place, [Copy(("t",), 1, 64, *[view_of(old[None], 0)] * 2)]), []
+    (base,) = allocate(place, [old.nbytes], False)
+    with torch.inference_mode():
+        differ.run(addresses([old]), np.array([base.address]), np.array([True]), emitted.append)
+    differ.run(addresses([new]), np.array([base.address]), np.array([False]), emitted.append)
+    assert [(positions.tolist(), moves.tolist()) for positions, moves in emitted] == [([5], [3])]

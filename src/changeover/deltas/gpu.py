@@ -69,7 +69,7 @@ class GpuDiffer(Differ):
         }
 
     def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Difference:
-        with _on(self._device):
+        with torch.inference_mode(False), _on(self._device):  # the tables outlast the caller's mode
             if (alignment := (sources % 16).tobytes()) != self._alignment:
                 self._build(sources.tolist())
                 self._alignment = alignment
