@@ -461,3 +461,18 @@ def test_an_atomic_engine_refuses_a_trainer_of_which_only_some_ranks_send_deltas
         assert_same(module, checkpoint(SPEC, 0))
 
     run(Side(trainer, 2), Side(serve))
+
+
+@pytest.mark.parametrize("why", ["asleep", "rearranged"])
+def test_first_weights_that_a_transfer_did_not_see_are_not_rolled_back_to(address, why):
+    weights, module = checkpoint(SPEC, 1), engine()
+    with Sender(weights, address, delta=True) as sender, Receiver(module, address, atomic=True) as receiver:
+        receiver._rank.awake = why != "asleep"
+        fetched(sender, receiver)
+        if why == "rearranged":
+            module.a.data.copy_(module.a.data.flip(0))
+        receiver.apply()
+        with fails("no version to go back to"):
+            receiver.rollback()
+        assert not receiver.broken
+    assert_same(module, weights)

@@ -174,10 +174,12 @@ class Journal(Landing, DeltaLanding):
             draft.patches, draft.arrived, draft.kept = [], {}, {}
 
     def read_out(self, sources: np.ndarray) -> Slot | None:
-        """What the module began with."""
+        """What the module began with, if the transfer saw that: not if it was asleep, or packed."""
         if self._written or self._hidden:
             return None
         for page, old in self._old.pages.items():
+            if not np.array_equal(page.read_back(sources, self._devices, self._timeout), old.sums):
+                return None
             old.whole = {number: page.read_whole(sources, number) for number in self.spare.pages[page].whole}
         return self._old
 
