@@ -83,3 +83,29 @@ def test_a_draft_that_a_failed_sync_has_written_is_not_kept(wrote):
         with loader.drafts.updating(lambda: True):
             loader.prove(TARGET | MTP)
     loader.prove(TARGET)
+
+
+def tied(shapes, *names):
+    """The names are one tensor, and come in this order."""
+    weights = dict.fromkeys(names, torch.ones(5, 2))
+    weights |= {name: torch.ones(shape) for name, shape in shapes.items() if name not in weights}
+    return Manifest.of([Inventory(weights).layout()])
+
+
+def prove(loader, manifest):
+    prove_used(manifest, [Destination(loader.drafts.module, loader, manifest, ()).taken()])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_mtp_layer_that_is_tied_to_its_target_is_passed_over(order):
+    names = ["model.embed.weight", "model.layers.1.embed.weight"][::order]
+    prove(Loader(), tied(TARGET | MTP, *names))
+    prove(Loader(Model(MTP)), tied(TARGET | MTP, *names))
+    prove(Loader(Model(MTP)), tied(TARGET, *names))
+    with fails("draft.held.0", "dummy weights"):
+        prove(Loader(Model(MTP), dummy=True), tied(TARGET, *names))
+
+
+def test_a_tensor_of_the_target_is_not_passed_over_for_being_tied_to_an_mtp_layer():
+    with fails("no engine rank takes", "model.layers.1.head.weight"):
+        prove(Loader(), tied(TARGET | MTP, "model.layers.1.head.weight", "lm_head.weight"))

@@ -77,7 +77,8 @@ class Excuser(Protocol):
     """A loader that can tell, from what is sent, which tensors of either side the other may lack."""
 
     def excuse(self, sources: Sources, tensors: Mapping[str, Spec], spare: Collection[str]) -> Excused:
-        """Called with each new recipe, before its proofs. This rank takes nothing of the `spare` tensors."""
+        """Called with each new recipe, before its proofs. This rank takes nothing under the `spare` names,
+        though it may take a tensor that is tied to one."""
 
 
 class Landing(ABC):
@@ -158,9 +159,12 @@ class Destination(Landing):
         self._rewritten = {r.view.buffer for r in recipe.covered} | {p.view.buffer for p in self.pieces}
         excused = Excused()
         if isinstance(load, Excuser):
-            excused = load.excuse(self._sources(), manifest.tensors, spare)
+            loaded = {piece.tensor for piece in recipe.layout.pieces}.union(recipe.fallback, narrow)
+            excused = load.excuse(self._sources(), manifest.tensors, manifest.tensors.keys() - loaded)
         prove_written(saved, self.pieces, recipe.covered, (*frozen, *excused.frozen), spare)
-        self._unneeded = {name: [whole(manifest.tensors[name].shape)] for name in excused.unneeded}
+        # A tied tensor is proved under its first name, so all its names have to be excused.
+        needed = {first for name, first in manifest.aliases.items() if name not in excused.unneeded}
+        self._unneeded = {n: [whole(manifest.tensors[n].shape)] for n in excused.unneeded if n not in needed}
         self._check_residence(inventory.addresses)
         self._diverted: set[str] = set(load.review(self._sources()) if isinstance(load, Reviewer) else ())
         self._watch = Watch(inventory, self._used)
