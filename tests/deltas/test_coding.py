@@ -2,6 +2,7 @@
 
 import math
 import struct
+import warnings
 
 import pytest
 import torch
@@ -95,3 +96,13 @@ def test_no_flipped_bit_or_truncation_leads_outside_the_weights():
 @pytest.mark.parametrize("count", [0, 1 << 24, (1 << 32) - 1])
 def test_a_header_can_claim_no_memory_that_the_patch_does_not_have(count):
     assert not is_safe(struct.pack("<IIIHH", count, 0, 0, 6, 2) + b"\xff" * 100, 1 << 30, 2)
+
+
+def test_decoding_leaves_the_programs_warnings_alone():
+    """Changing the filters, even for a moment, races with other threads and repeats warnings."""
+    data = encode(Changes(torch.tensor([3], dtype=torch.int32), torch.tensor([1], dtype=torch.int16)))
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for _ in range(3):
+            warnings.warn("once", stacklevel=1)
+            decode(data, 8, 2, torch.device("cpu"))
+    assert [str(one.message) for one in shown] == ["once"]

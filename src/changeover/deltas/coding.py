@@ -5,10 +5,11 @@ written and read with a few whole-array operations, on whichever device the weig
 """
 
 import struct
-import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from changeover.errors import VerificationError
@@ -31,8 +32,10 @@ class Changes(NamedTuple):
 
 def tensor_of(data: bytes | memoryview) -> torch.Tensor:
     """As uint8, without a copy. It must only be read."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.frombuffer(data, dtype=torch.uint8)
+    # torch warns of read-only memory, and silencing that would change the filters of every thread.
+    array = np.frombuffer(data, np.uint8)
+    writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=writable, keeper=array)))
 
 
 def encode(changes: Changes) -> bytes:
