@@ -68,7 +68,8 @@ def adapted(shape, dtype, device, rank, draw=dyadic):
     base = torch.randn(shape, generator=generator).to(dtype)
     b, a = draw((*shape[:-1], rank), generator), draw((*shape[:-2], rank, shape[-1]), generator)
     merged = (base + 0.75 * (b @ a)).to(dtype) if rank else base
-    base, b, a = (tensor.to(device) for tensor in (base, b, a))
+    factors = dtype if draw is dyadic and len(shape) == 2 else torch.float32  # either holds those exactly
+    base, b, a = base.to(device), b.to(device, factors), a.to(device, factors)
     left, right = b.unsqueeze(-2).expand(*shape, rank), a.mT.unsqueeze(-3).expand(*shape, rank)
     delta = Delta(region_of(left, 1).view, region_of(right, 2).view, rank, 0.75) if rank else None
     return piece(base, 0, delta), [base, b, a], merged

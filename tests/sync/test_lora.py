@@ -65,6 +65,32 @@ def exhausted(*arguments):
     raise MemoryError("out of memory")
 
 
+def test_16_bit_adapters_are_gathered_as_they_are(address, device):
+    """Three ranks' shards end inside 32-bit words."""
+
+    def adapted():
+        config = LoraConfig(r=3, lora_alpha=3, target_modules=["0"])
+        torch.manual_seed(0)
+        return get_peft_model(nn.Sequential(nn.Linear(7, 11)), config).to(device, torch.bfloat16)
+
+    def trainer(rank):
+        model = train(fully_shard(adapted(), mesh=init_device_mesh(device, (3,))), 1)
+        with Sender(model, address) as sender:
+            sender.send()
+            return [(one.dtype, one.length) for one in sender._rank._shards.factors.values()]
+
+    def serve(rank):
+        with Receiver(
+            engine := nn.Sequential(nn.Linear(7, 11)).to(device, torch.bfloat16), address
+        ) as receiver:
+            receiver.receive()
+        expected = train(adapted(), 1).float().merge_and_unload().bfloat16()
+        assert_same(engine, expected)
+
+    held, _ = run(Side(trainer, 3), Side(serve))
+    assert held == 3 * [[("bfloat16", 24 + 33)]]
+
+
 def test_a_hundred_syncs_with_one_failing_midway_leave_the_trainer_alone(address, monkeypatch):
     model, engine = lora(), poison(Net())
     with Sender(model, address, staging_bytes=1024) as sender, Receiver(engine, address) as receiver:

@@ -1,7 +1,7 @@
 """The layout of a trainer with LoRA adapters: the base's pieces, each with the factors to add to it.
 
-Merging a shard takes more of the factors than its rank holds, so they are gathered whole, in float32, into a
-further buffer for each device. The pieces' deltas lie there.
+Merging a shard takes more of the factors than its rank holds, so they are gathered whole into a further
+buffer for each device. The pieces' deltas lie there.
 """
 
 from collections import defaultdict
@@ -36,6 +36,8 @@ class Term(NamedTuple):
 class Factors:
     """What one device's buffer of factors holds. Units are elements."""
 
+    dtype: str
+    """The adapters' own, if they have one and need no scaling. Otherwise float32."""
     length: int = 0
     shards: list[tuple[Piece, Piece]] = field(default_factory=list)
     """This rank's boxes of the adapters, each with its whole tensor's place in the buffer."""
@@ -59,7 +61,14 @@ class Adapters:
             for prefix, module in walk(bare)
             for key, entry in (*declared[id(module._parameters)], *declared[id(module._buffers)])
         ]
-        self.factors: dict[torch.device, Factors] = defaultdict(Factors)
+        dtypes = {
+            entry.local.view.dtype if len(terms) == 1 else "float32"
+            for terms in adapted.values()
+            for pair in self._pairs(terms)
+            for entry in pair
+        }
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+        self.factors: dict[torch.device, Factors] = defaultdict(lambda: Factors(self._dtype))
         self._deltas: dict[str, Delta] = {}
         """For the whole of each adapted parameter."""
         by_name = {entry.name: entry for entry in self._base}
@@ -135,12 +144,12 @@ class Adapters:
     def _place(self, terms: list[Term], side: int, device: torch.device) -> int:
         """Where a parameter's A's start, one below the other, or its B's, transposed: so the ranks add."""
         factors, buffer = self.factors[device], self.buffers.get(device, 0)
-        factors.length += -factors.length % 4
+        factors.length += -factors.length % 8
         first = factors.length
         for pair, term in zip(self._pairs(terms), terms, strict=True):
             entry, start, own = pair[side], factors.length, pair[side].local.view
             strides = (1, entry.shape[0]) if side else (entry.shape[1], 1)
-            home = Piece(entry.name, whole(entry.shape), View(buffer, "float32", start, strides))
+            home = Piece(entry.name, whole(entry.shape), View(buffer, self._dtype, start, strides))
             for box, offset, steps in entry.boxes:
                 factors.shards.append(
                     (Piece(entry.name, box, View(own.buffer, own.dtype, offset, steps)), home)
@@ -156,8 +165,8 @@ class Adapters:
         # A's rows go expert by expert, and B's columns rank by rank.
         rank, lead = sum(a.shape[0] for a, _ in pairs) // experts, len(base.shape) - 2
         along = ((1, 0), (0, 1)) if transposed else ((0, 1), (1, 0))
-        a_view = View(buffer, "float32", starts[0], (*[rank * inputs] * lead, *along[0], inputs))
-        b_view = View(buffer, "float32", starts[1], (*[outputs] * lead, *along[1], experts * outputs))
+        a_view = View(buffer, self._dtype, starts[0], (*[rank * inputs] * lead, *along[0], inputs))
+        b_view = View(buffer, self._dtype, starts[1], (*[outputs] * lead, *along[1], experts * outputs))
         left, right = (a_view, b_view) if transposed else (b_view, a_view)
         return Delta(left, right, rank, terms[0].scale if len(terms) == 1 else 1.0)
 

@@ -23,7 +23,8 @@ class _Kind(NamedTuple):
     source: str
     target: str
     scales: str
-    merges: bool
+    factors: str | None
+    """Their dtype, if it merges an adapter."""
     aligned: bool
     sums: bool
 
@@ -43,7 +44,7 @@ def _classify(copy: Copy, bases: tuple[int, int], store: bool) -> tuple[_Kind, l
         source.dtype,
         "uint8" if scales else target.dtype,
         "found" if transform.finds_scales else "given" if scales else "none",
-        delta is not None,
+        delta.left.dtype if delta else None,
         dense and not any(edge % 16 for edge in edges),
         copy.checksum is not None,
     )
@@ -73,15 +74,22 @@ class BlockProgram(Launcher[_Kind]):
     def _addresses(self, kind: _Kind, sources: np.ndarray, targets: np.ndarray) -> list[np.ndarray | None]:
         written = targets if self._store else None
         scales = {"none": None, "given": sources, "found": written}[kind.scales]
-        factors = sources if kind.merges else None
+        factors = sources if kind.factors else None
         return [sources, written, scales, factors, factors]
 
     def _kernel(self, kind: _Kind) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         types = getattr(tl, kind.source), getattr(tl, kind.target)
-        flags = self._store, kind.sums, kind.scales, kind.merges, kind.aligned, self._native
+        flags = (
+            self._store,
+            kind.sums,
+            kind.scales,
+            kind.factors and getattr(tl, kind.factors),
+            kind.aligned,
+            self._native,
+        )
         # Four warps leave room for three blocks on a multiprocessor, which a plain store needs to fill the
         # memory bus. The rest would spill registers. Unfused, all variants round alike.
-        warps = 4 if self._store and kind.aligned and not (kind.merges or kind.sums) else 8
+        warps = 4 if self._store and kind.aligned and not (kind.factors or kind.sums) else 8
         return run_blocks, (*types, *flags), {"num_warps": warps, "enable_fp_fusion": False}
 
 

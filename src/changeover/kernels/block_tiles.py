@@ -33,17 +33,22 @@ def _span(block: tl.tensor, start: tl.tensor, step: tl.tensor, count: tl.tensor)
 
 @triton.jit
 def _product(
-    entry: tl.tensor, row: tl.tensor, column: tl.tensor, in_rows: tl.tensor, in_columns: tl.tensor
+    entry: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    in_rows: tl.tensor,
+    in_columns: tl.tensor,
+    FACTORS: tl.constexpr,
 ) -> tl.tensor:
-    left = tl.load(entry + 3).to(tl.pointer_type(tl.float32)) + row * tl.load(entry + 20)
-    right = tl.load(entry + 4).to(tl.pointer_type(tl.float32)) + column * tl.load(entry + 22)
+    left = tl.load(entry + 3).to(tl.pointer_type(FACTORS)) + row * tl.load(entry + 20)
+    right = tl.load(entry + 4).to(tl.pointer_type(FACTORS)) + column * tl.load(entry + 22)
     rank, done = tl.load(entry + 24).to(tl.int32), 0
     total = tl.zeros((_BLOCK, _BLOCK), tl.float32)
     while done < rank:
         term = done + tl.arange(0, 16)
         a = tl.load(left + term[None, :] * tl.load(entry + 21), in_rows & (term[None, :] < rank), 0)
         b = tl.load(right + term[:, None] * tl.load(entry + 23), in_columns & (term[:, None] < rank), 0)
-        total = tl.dot(a, b, total, input_precision="tf32x3")
+        total = tl.dot(widened(a), widened(b), total, input_precision="tf32x3")
         done += 16
     return total * tl.load(entry + 25).to(tl.int32).to(tl.float32, bitcast=True)
 
@@ -130,12 +135,13 @@ def run_blocks(
     STORE: tl.constexpr,
     SUM: tl.constexpr,
     SCALES: tl.constexpr,
-    MERGES: tl.constexpr,
+    FACTORS: tl.constexpr,
     ALIGNED: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
     """SCALES is "none", "given" or "found"; FP8 targets are uint8. With neither STORE nor SUM, it raises each
-    scale to its block's largest size. SUM needs each block's part of a row to be whole words.
+    scale to its block's largest size. FACTORS is the dtype of an adapter's, if any. SUM needs
+    each block's part of a row to be whole words.
 
     ALIGNED: rows are dense, and every block's part of one is a multiple of 16 elements at an address that is
     a multiple of 16.
@@ -166,8 +172,8 @@ def run_blocks(
     inside = in_rows & in_columns
 
     values = widened(tl.load(source, mask=inside, other=0))
-    if MERGES:
-        values += _product(entry, row, column, in_rows, in_columns)
+    if FACTORS is not None:
+        values += _product(entry, row, column, in_rows, in_columns, FACTORS)
         values = tl.where(inside, widened(rounded(values, SOURCE, NATIVE)), 0)
     place = tl.load(entry + 2).to(tl.pointer_type(tl.float32))
     place += down * tl.load(entry + 18) + along * tl.load(entry + 19)

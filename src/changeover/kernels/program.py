@@ -170,5 +170,7 @@ def _transform_fits(copy: Copy, transform: Transform, side: str, sizes: Sequence
         and all(0 < step <= MAX_ELEMENTS for step in transform.steps)
         and (delta is None or delta.rank <= MAX_RANK)
         and copy.source.dtype in WIDE
-        and all(view.dtype == "float32" and _fits(view, shape, sizes) for view, shape in views)
+        and (delta is None or delta.left.dtype == delta.right.dtype in WIDE)
+        and (scales is None or scales.dtype == "float32")
+        and all(_fits(view, shape, sizes) for view, shape in views)
     )

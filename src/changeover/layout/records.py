@@ -35,7 +35,7 @@ class Spec(Record, frozen=True):
 
 
 class Delta(Record, frozen=True):
-    """An adapter: `scale` times the sum of `rank` products of two float32 factors.
+    """An adapter: `scale` times the sum of `rank` products of two factors of one dtype, in float32.
 
     Each factor has a stride for each dimension of the values that it is added to, and a last one for the
     sum. `left` is the same in every column, and `right` in every row.

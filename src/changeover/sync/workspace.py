@@ -13,16 +13,15 @@ from changeover.errors import ChangeoverError, describe
 from changeover.formats.base import Format, format_named
 from changeover.kernels.program import Program, copier, measurer
 from changeover.layout.boxes import counts, intersect
-from changeover.layout.records import View
+from changeover.layout.records import View, dtype_named
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy, copies_of
 from changeover.plan.quantising import transformed
 from changeover.plan.scales import Blocks, Table
 from changeover.sources.shards import Shards
 
-_WINDOW = 1 << 26
-"""Elements in one collective, so that `timeout` is a limit on the time without progress."""
-_LEAST = -(1 << 31)
+_WINDOW = 1 << 28
+"""Bytes in one collective, so that `timeout` is a limit on the time without progress."""
 
 
 class Workspace:
@@ -83,7 +82,7 @@ class Workspace:
         source, fresh = self._source, own is not self._own
         for device, factors in source.factors.items():
             if (buffer := source.factor_buffers[device]) not in self._memory:
-                self._memory[buffer], fresh = _allocate(factors.length, device), True
+                self._memory[buffer], fresh = _allocate(factors.length, device, factors.dtype), True
         if fresh:
             extras = np.zeros(len(source.devices) - len(own), dtype=np.int64)
             self._own, self._addresses = own, np.concatenate([own, extras])
@@ -128,18 +127,20 @@ class Workspace:
             self._memory.pop(buffer, None)
 
     def _gather(self) -> None:
-        """Each rank writes its shards among the least integers, so the ranks' maximum has everyone's bits."""
+        """Each rank writes its shards among zeros, so the ranks' maximum of each byte has everyone's bits."""
         source = self._source
         for (device, factors), gatherer in zip(source.factors.items(), self._gatherers, strict=True):
             memory = self._memory[source.factor_buffers[device]]
             if factors.exchanges:
-                memory.fill_(_LEAST)
+                memory.zero_()
             gatherer.run(0)
             for start, end, mesh, dimension in factors.exchanges:
-                for window in memory[start:end].split(_WINDOW) if mesh.get_coordinate() else ():
+                for window in (
+                    memory[start:end].view(torch.uint8).split(_WINDOW) if mesh.get_coordinate() else ()
+                ):
                     self._reduce(window, mesh, dimension)
             for start, end, scale in factors.scalings:
-                memory[start:end].view(torch.float32).mul_(scale)
+                memory[start:end].mul_(scale)
 
     def _reduce(self, window: torch.Tensor, mesh: Any, dimension: int) -> None:
         waits, moved = self._waits, window.to(mesh.device_type)  # an offloaded trainer keeps its GPUs' mesh
@@ -164,5 +165,5 @@ class Workspace:
             window.copy_(moved)
 
 
-def _allocate(length: int, device: torch.device) -> torch.Tensor:
-    return torch.empty(length, dtype=torch.int32, device=device)
+def _allocate(length: int, device: torch.device, dtype: str = "int32") -> torch.Tensor:
+    return torch.empty(length, dtype=dtype_named(dtype), device=device)
