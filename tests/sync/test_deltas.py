@@ -448,6 +448,13 @@ def test_settings_that_cannot_work_are_refused(address):
     ]:
         with fails(part):
             Sender(weights, address, **options)
+    wide = checkpoint({"z": ((4,), torch.complex128)}, 1)
+    with (
+        Sender(wide, address, delta=True) as sender,
+        Receiver(Tensors(wide), address) as receiver,
+        fails("complex128 has no deltas", "of z"),
+    ):
+        step(sender, receiver)
 
 
 def test_an_atomic_engine_refuses_a_trainer_of_which_only_some_ranks_send_deltas(address):

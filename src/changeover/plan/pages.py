@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from changeover.errors import UnsupportedError, some
 from changeover.layout.records import itemsize
 from changeover.plan.copies import Copy
 from changeover.plan.routes import HOST, Lane
@@ -34,6 +35,12 @@ class Page(NamedTuple):
 def parts_of(copies: Iterable[Copy]) -> list[Copy]:
     parts = []
     for copy in copies:
+        if itemsize(copy.target.dtype) > 8:
+            raise UnsupportedError(
+                f"{copy.target.dtype} has no deltas, and is the dtype of {some([*copy.tensors])}; leave out "
+                "Sender(delta=...)",
+                tensors=copy.tensors,
+            )
         height = max(PART_ELEMENTS // copy.columns, 1)
         parts += [
             copy.block(row, min(height, copy.rows - row), column, min(PART_ELEMENTS, copy.columns - column))
