@@ -138,7 +138,7 @@ def gathering_only(model):
     """In the block, the only collectives are all-reduces that are no larger than the model's adapters."""
     real, sizes, before = dist.all_reduce, [], collectives()
     dist.all_reduce = lambda tensor, *more, **named: (
-        sizes.append(tensor.numel()),
+        sizes.append(tensor.nbytes),
         real(tensor, *more, **named),
     )[1]
     try:
@@ -146,7 +146,7 @@ def gathering_only(model):
     finally:
         dist.all_reduce = real
     assert collectives() - before == len(sizes)
-    assert sum(sizes) <= sum(p.numel() + 3 for name, p in model.named_parameters() if "lora_" in name)
+    assert sum(sizes) <= sum(4 * (p.numel() + 7) for name, p in model.named_parameters() if "lora_" in name)
 
 
 def syncs_exactly(address, kind, ranks, seeds, device, *, language):
