@@ -77,3 +77,15 @@ class Replica:
         assert (report.version, self.receiver.broken) == (version, False)
         self.holds(version)
         return report
+
+
+def come_and_go(address, present, meet, number):
+    """Replica "a" or "b", which takes the versions for which `present` names it, and leaves otherwise."""
+    replica, name = None, "ab"[number]
+    for version, names in present.items():
+        if name not in names:
+            replica = replica and replica.receiver.close()
+        meet(version)
+        if name in names:
+            replica = replica or Replica(address, name, 0, size=1)
+            replica.takes(version)

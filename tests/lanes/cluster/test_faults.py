@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from changeover.sync.engine_rank import EngineRank
 from changeover.sync.trainer_rank import TrainerRank
 from changeover.transports.communicator import Communicator
 from changeover.transports.exchange import Exchange
-from tests.lanes.cluster.jobs import Replica, Trainer, address_on
+from tests.lanes.cluster.jobs import Replica, Trainer, address_on, come_and_go
 from tests.support.processes import Side, barrier, fails, run
 
 TIMEOUT = 2
@@ -258,16 +259,7 @@ def test_replicas_join_leave_and_restart_between_steps(cluster):
         torch.distributed.all_reduce(ranks := torch.ones(1))
         assert ranks == 2, "the trainer's own group was harmed"
 
-    def serve(number):
-        replica = None
-        for version, names in present.items():
-            if "ab"[number] not in names:
-                replica = replica and replica.receiver.close()
-            meet(version)
-            if "ab"[number] in names:
-                replica = replica or Replica(address, "ab"[number], 0, size=1)
-                replica.takes(version)
-
+    serve = partial(come_and_go, address, present, meet)
     run(Side(train, 2, hosts=2 * cluster.hosts[:1]), Side(serve, 2, False, hosts=cluster.hosts[1:]))
 
 

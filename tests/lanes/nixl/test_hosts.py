@@ -3,9 +3,10 @@
 import os
 import subprocess
 import time
+from functools import partial
 
 from changeover.transports import nixl
-from tests.lanes.cluster.jobs import Replica, Trainer, address_on, spec_of
+from tests.lanes.cluster.jobs import Replica, Trainer, address_on, come_and_go, spec_of
 from tests.support.processes import Side, barrier, run
 from tests.support.weights import VERSIONS
 
@@ -76,16 +77,7 @@ def test_replicas_come_and_go_without_a_process_group(cluster):
         time.sleep(0.5)
         assert time.process_time() - before < 0.1, "something spins between syncs"
 
-    def serve(number):
-        replica = None
-        for version, names in present.items():
-            if "ab"[number] not in names:
-                replica = replica and replica.receiver.close()
-            meet(version)
-            if "ab"[number] in names:
-                replica = replica or Replica(address, "ab"[number], 0, size=1)
-                replica.takes(version)
-
+    serve = partial(come_and_go, address, present, meet)
     run(Side(train, hosts=cluster.hosts[:1]), Side(serve, 2, False, hosts=cluster.hosts[1:]))
 
 
