@@ -1,19 +1,15 @@
 """A link: a Sender on every trainer rank, and the engines that receive from them."""
 
 import contextlib
-import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import count
 from typing import Any, Literal, Self, overload
 
 from changeover.arguments import checked_version, seconds
 from changeover.background import Pending
-from changeover.control.address import is_tcp
 from changeover.control.reservation import reserve
 from changeover.control.status import Status
 from changeover.errors import ChangeoverError, MismatchError
@@ -23,6 +19,7 @@ from changeover.memory.room import Room
 from changeover.sync.engine_interface import MAX_TIMEOUT, SERVES, EngineInterface, Member
 from changeover.sync.fleet import Fleet
 from changeover.sync.handover import HandOver
+from changeover.sync.linked import LinkedEngines
 from changeover.sync.monitor import Monitor
 from changeover.sync.offloader import TrainerOffloader
 from changeover.sync.report import Report
@@ -32,17 +29,13 @@ from changeover.sync.timeline import Timeline
 from changeover.sync.trainer_group import RankStatus, TrainerGroup
 from changeover.sync.wording import TIMEOUT, reword
 
-_SETTINGS = ("ignore", "route", "frozen", "in_flight", "hf_config", "staging_bytes", "delta")
+_SETTINGS = ("ignore", "route", "frozen", "in_flight", "hf_config", "staging_bytes", "delta", "atomic")
 _ASLEEP = "An engine that sleeps while the trainer runs has no version"
 
 
-def _as_now(engine: object) -> object:
-    """The caller may add to its list of replicas, and give that list again."""
-    return list(engine) if isinstance(engine, list) else engine
-
-
-def _listed(engines: object) -> list[object]:
-    return [] if engines is None else list(engines) if isinstance(engines, list | tuple) else [engines]
+def _reword(settings: dict[str, str], engines: LinkedEngines, error: ChangeoverError) -> None:
+    usable = {name: text for name, text in settings.items() if name != "frozen" or not engines.ignores_frozen}
+    reword(error, usable, {"send()": "link.sync()"})
 
 
 class Link:
@@ -68,30 +61,24 @@ class Link:
         leave_free: float | None = None,
         **options: Any,
     ) -> None:
-        self._adapt, self._hands_over = adapt, optimizer is not None or offload is not None
+        self._hands_over = optimizer is not None or offload is not None
         self._steps: HandOver | None = None
-        self._join, self._atomic, self._pending = join, atomic, Pending()
         self._fleet: Fleet | None = None
-        self._members: list[tuple[object, Member]] = []
-        """This rank's engines, each as it was given."""
-        self._replicas: set[str] = set()
-        """The names of all ranks'."""
-        self._joined = count()
-        self._selective = False
-        self._given = _as_now(engine)
-        self._settings = {name: f"connect({name}={{}})" for name in (*_SETTINGS, "atomic")} | {
-            "timeout": TIMEOUT
-        }
-        self._reword = partial(reword, settings=self._settings, phrases={"send()": "link.sync()"})
+        self._pending = Pending()
+        self._settings = {name: f"connect({name}={{}})" for name in _SETTINGS} | {"timeout": TIMEOUT}
         self._busy = threading.Lock()
         self._made = contextlib.ExitStack()
         self._trainers = trainers = TrainerGroup(group)
         self._made.callback(trainers.close)
         self._monitor = Monitor(trainers)
         self._made.callback(weakref.finalize(self, self._monitor.close))
+        self._engines = engines = LinkedEngines(trainers, adapt, join, self._hands_over)
+        self._reword = partial(_reword, self._settings, engines)
 
         def make_sender() -> None:
-            sender = Sender(model, self._address, timeout=timeout, token=self._token, group=group, **options)
+            sender = Sender(
+                model, engines.address, timeout=timeout, token=engines.token, group=group, **options
+            )
             self._made.callback(sender.close)
             offloader, room = offload, None if leave_free is None else Room(leave_free)
             if atomic and self._hands_over:
@@ -114,10 +101,11 @@ class Link:
         try:
             with self._call("connect"):
                 trainers.open()
-                self._address, self._token = self._agree(address, token, timeout)
-                engines = self._attach(engine)
+                engines.address, engines.token = self._agree(address, token, timeout)
+                attached = engines.attach(engine)
                 trainers.together(make_sender)
-                self._admit(engines)
+                assert self._steps is not None
+                engines.admit(engine, attached, self._steps.sender)
         except BaseException:
             self.close()
             raise
@@ -133,17 +121,9 @@ class Link:
             if steps.timeline is not None and self._hands_over:
                 raise ChangeoverError("The link is in a rollout. Leave that block before changing engines.")
             if self._fleet is not None:
-                self._regroup(engine, self._fleet, steps.sender)
-                return
-            try:
-                self._replace(engine)
-            except ChangeoverError as error:
-                try:
-                    self._replace(self._given)
-                except ChangeoverError as again:
-                    error.add_note(f"The link has no engine now, so call use() again: {again}")
-                raise
-            self._given = _as_now(engine)
+                self._engines.regroup(engine, self._fleet, steps.sender)
+            else:
+                self._engines.replace(engine, steps.sender)
 
     @overload
     def sync(
@@ -165,7 +145,7 @@ class Link:
         """
         version = checked_version(version)
         self._settle()
-        chosen = self._chosen(engines)
+        chosen = self._engines.chosen(engines)
         if self._hands_over and not wait:
             raise ChangeoverError(f"{_ASLEEP} to serve meanwhile. Leave out wait=False.")
         with held(), self._turn() as steps:
@@ -192,13 +172,13 @@ class Link:
     def rollback(self, *, engines: Any = None) -> int:
         """Have each engine of an atomic link go back to the version before its last, and return that."""
         self._settle()
-        chosen = self._chosen(engines)
+        chosen = self._engines.chosen(engines)
         with held(), self._turn():
             if self._fleet is None:
                 raise ChangeoverError(
                     "rollback() needs a spare copy of the weights. Give connect(atomic=True)."
                 )
-            return self._fleet.rollback([m for _, m in self._members] if chosen is None else chosen)
+            return self._fleet.rollback(chosen)
 
     def status(self) -> Status:
         """The phase that this rank is in, and whom it is waiting for. For any thread."""
@@ -215,9 +195,9 @@ class Link:
 
     @held()
     def _close(self) -> None:
-        steps, self._steps, self._given, self._fleet = self._steps, None, None, None
+        steps, self._steps, self._fleet = self._steps, None, None
         with self._made, contextlib.ExitStack() as stack, self._call():
-            stack.callback(self._detach)
+            stack.callback(self._engines.detach)
             if steps is not None and steps.offloader is not None and steps.offloader.away:
                 steps.recover(steps.offloader)
 
@@ -247,100 +227,6 @@ class Link:
             )
         return found[0].address, found[0].token
 
-    def _attach(self, given: object) -> list[RankStatus]:
-        trainers = self._trainers
-
-        def step() -> RankStatus | None:
-            if not is_tcp(self._address) and not os.path.isdir(self._address):
-                raise ChangeoverError(
-                    f"This rank can't see rank 0's directory {self._address}. If the job has several hosts, "
-                    'give connect address="tcp://HOST:0", with the IP address of rank 0\'s host.'
-                )
-            if given is None:
-                return None
-            engine = self._adapt(given)
-            ranks = engine.attach(self._address, f"engine-{trainers.rank}", trainers.timeout, self._token)
-            trainers.engine, gpus = engine, engine.gpus() if self._hands_over else []
-            self._members = list(zip(_listed(given), engine.members(), strict=True))
-            names = [name for member in engine.members() for name in member.replicas()]
-            return RankStatus(
-                receivers=ranks, gpus=gpus, ignores_frozen=engine.ignores_frozen, replicas=names
-            )
-
-        engines = trainers.together(step)
-        if not any(one.receivers for one in engines):
-            raise ChangeoverError("No trainer rank gave connect an engine. Pass one on at least one rank.")
-        self._replicas = {name for one in engines for name in one.replicas}
-        self._settings["frozen"] = "connect(frozen={})"
-        if any(one.ignores_frozen for one in engines):
-            del self._settings["frozen"]
-        return engines
-
-    def _admit(self, engines: list[RankStatus]) -> None:
-        def step() -> None:
-            assert self._steps is not None
-            self._steps.sender._expect(sum(one.receivers for one in engines))
-            if self._hands_over and self._trainers.engine is not None:
-                self._trainers.engine.share(Counter(gpu for one in engines for gpu in one.gpus))
-
-        self._trainers.together(step)
-
-    def _replace(self, engine: object) -> None:
-        self._trainers.together(self._detach)
-        self._admit(self._attach(engine))
-
-    def _detach(self) -> None:
-        engine, self._trainers.engine, self._members = self._trainers.engine, None, []
-        # An engine that has died has no Receivers left, and its next call reports the death.
-        with contextlib.suppress(ChangeoverError):
-            if engine is not None:
-                engine.detach()
-
-    def _regroup(self, given: object, fleet: Fleet, sender: Sender) -> None:
-        trainers, members, new = self._trainers, list[tuple[object, Member]](), list[Member]()
-
-        def attach() -> RankStatus:
-            made = self._adapt(given).members() if given is not None else []
-            for one, member in zip(_listed(given), made, strict=True):
-                if (known := self._member(one)) is None:
-                    name = f"engine-{trainers.rank}+{next(self._joined)}"
-                    member.attach(self._address, name, trainers.timeout, self._token)
-                    new.append(member)
-                    if fleet.last is not None:
-                        member.withhold()
-                members.append((one, known or member))
-            return RankStatus(receivers=len(members), again=bool(new))
-
-        leaving = new
-        try:
-            found = trainers.together(attach)
-            if not any(one.receivers for one in found):
-                raise ChangeoverError("No trainer rank gave an engine. Pass one on at least one rank.")
-            staying = [member for _, member in members]
-            leaving, self._members = [m for _, m in self._members if m not in staying], members
-            trainers.engine = self._join(staying) if staying else None
-        finally:
-            for member in leaving:
-                with contextlib.suppress(ChangeoverError):
-                    if not fleet.forget(member):
-                        member.detach()
-        if fleet.current is not None and sender._has_snapshot and any(one.again for one in found):
-            fleet.sync(fleet.current, new, None)
-
-    def _member(self, given: object) -> Member | None:
-        same = (m for one, m in self._members if one is given or (isinstance(one, str) and one == given))
-        return next(same, None)
-
-    def _chosen(self, engines: object) -> list[Member] | None:
-        if engines is None:
-            return None
-        found = [self._member(one) for one in _listed(engines)]
-        if None in found:
-            raise ChangeoverError(
-                "engines= has one that isn't this rank's. List them as they were given to connect."
-            )
-        return list(dict.fromkeys(filter(None, found)))
-
     def _settle(self) -> None:
         """If one rank went on while another raised, a later sync would join weights of different steps."""
 
@@ -359,39 +245,24 @@ class Link:
         self,
         steps: HandOver,
         version: int | None,
-        chosen: list[Member] | None,
+        chosen: list[Member],
         timeline: Timeline | None,
         hurried: Callable[[], bool] | None = None,
     ) -> Report:
-        trainers, members = self._trainers, [member for _, member in self._members]
         if self._fleet is not None:
-            return self._fleet.sync(version, members if chosen is None else chosen, hurried)
+            return self._fleet.sync(version, chosen, hurried)
         if timeline is not None and self._hands_over:
-            if self._selective:
-                steps.sender._choose(self._replicas)
+            self._engines.choose_all(steps.sender)
             return steps.sync(version, timeline, offloaded=True)
         self._monitor.begin("wake_weights")
-        # This is also the barrier for a rank that never made the call.
-        spared = [name for m in members if chosen is not None and m not in chosen for name in m.replicas()]
-        found = trainers.together(lambda: RankStatus(replicas=spared) if spared else None, trainers.timeout)
-        if not (replicas := self._replicas.difference(*(one.replicas for one in found))):
-            raise ChangeoverError("No rank listed an engine to sync. Give at least one in engines=.")
-        self._selective |= bool(found)
-        if self._selective:
-            steps.sender._choose(replicas)
-        everyone = trainers.engine
-        if chosen is not None:
-            trainers.engine = self._join(chosen) if chosen else None
-        try:
+        with self._engines.only(chosen, steps.sender):  # its barrier finds a rank that never made the call
             return steps.sync(version, timeline)
-        finally:
-            trainers.engine = everyone
 
     def _enter(self, version: int | None) -> Report:
         self._settle()
         with self._turn() as steps:
             self._capture(steps, always=False)
-            return steps.enter(partial(self._sync, steps, version, None))
+            return steps.enter(partial(self._sync, steps, version, self._engines.chosen(None)))
 
     def _leave(self, timeout: float, error: BaseException | None) -> None:
         if (steps := self._steps) is None:
