@@ -9,11 +9,10 @@ import torch
 from changeover.deltas import differ as differ_module
 from changeover.deltas import gpu, page
 from changeover.deltas.bases import allocate
-from changeover.kernels import program
 from changeover.layout.records import View
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
-from tests.support.checksums import ON_GPU, TRITON, reference
+from tests.support.checksums import ON_GPU, reference
 from tests.support.deltas import INTEGERS, nudge
 
 PAIRS = [
@@ -27,16 +26,6 @@ PAIRS = [
 ]
 if ON_GPU:  # Triton's interpreter rounds to bfloat16 by cutting bits off
     PAIRS.append(("float32", "bfloat16"))
-
-
-@pytest.fixture(params=["host", TRITON])
-def place(request, monkeypatch):
-    if request.param == "triton" and ON_GPU:
-        return torch.device("cuda:0")
-    if request.param == "triton":
-        monkeypatch.setattr(program, "_on_host", program._with_triton)
-        monkeypatch.setattr(page, "_with_triton", lambda device: True)
-    return torch.device("cpu")
 
 
 def matrices(dtype, device):

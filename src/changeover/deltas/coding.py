@@ -1,13 +1,14 @@
 """The bytes of a patch. docs/deltas.md specifies them; stores hold them, so they must not change.
 
 Positions are Elias-Fano coded. That is within a bit of their entropy, and unlike gaps of varying length it is
-written and read with a few whole-array operations, on whichever device the weights are.
+written and read with a few whole-array operations. This is the host's code, and `gpu.py` has a GPU's.
 """
 
 import struct
 from collections.abc import Iterator
+from itertools import accumulate
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ MAX_ELEMENTS = (1 << 31) - 1
 MAX_CHANGES = 1 << 24
 """In one patch, which bounds the memory that coding takes."""
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_HEADER = struct.Struct("<IIIHH")
+HEADER = struct.Struct("<IIIHH")
+Bytes = bytes | memoryview
 _MAX_LOW_BITS = 22
 _UP, _DOWN, _SMALL, _LARGE = range(4)
 
@@ -30,7 +32,40 @@ class Changes(NamedTuple):
     """Each new element less the old one, both seen as integers of their width, which wrap around."""
 
 
-def tensor_of(data: bytes | memoryview) -> torch.Tensor:
+class Header(NamedTuple):
+    changes: int
+    smalls: int
+    larges: int
+    low: int
+    unit: int
+
+    @classmethod
+    def of(cls, changes: int, smalls: int, larges: int, last: int, unit: int) -> Self:
+        """`last` is the last position."""
+        return cls(
+            changes, smalls, larges, min(((last + 1) // changes).bit_length() - 1, _MAX_LOW_BITS), unit
+        )
+
+    @classmethod
+    def read(cls, data: Bytes, elements: int, unit: int) -> Self:
+        """It is checked against the weights, and against the length of the data."""
+        if len(data) <= HEADER.size:
+            raise damaged("it is too short")
+        count, smalls, larges, low, width = header = cls(*HEADER.unpack_from(data))
+        if width != unit or not smalls + larges <= count <= min(elements, MAX_CHANGES) or low > _MAX_LOW_BITS:
+            raise damaged("its header doesn't suit the weights")
+        # An encoder makes fewer than three marks for each change, unless `low` is at its limit.
+        if not count or not 0 < len(data) - HEADER.size - header.starts()[-1] <= (3 * count + 512) // 8 + 1:
+            raise damaged("its length is wrong")
+        return header
+
+    def starts(self) -> list[int]:
+        """Of the small moves, of each plane and of the marks, in bytes after the header."""
+        planes = (-(-self.changes * width // 8) for _, width in _planes(self.low + 2))
+        return list(accumulate([self.larges * self.unit, self.smalls, *planes]))
+
+
+def tensor_of(data: Bytes) -> torch.Tensor:
     """As uint8, without a copy. It must only be read."""
     # torch warns of read-only memory, and silencing that would change the filters of every thread.
     array = np.frombuffer(data, np.uint8)
@@ -42,49 +77,40 @@ def encode(changes: Changes) -> bytes:
     """There must be from 1 to MAX_CHANGES."""
     positions, moves = changes
     count, last = len(positions), int(positions[-1])
-    low = min(((last + 1) // count).bit_length() - 1, _MAX_LOW_BITS)
     bytes_ = moves.to(torch.int8)
     unit, fits = (moves == 1) | (moves == -1), bytes_ == moves
     kinds = torch.where(unit, (moves < 0).to(torch.uint8), _LARGE - fits.to(torch.uint8))
     small, large = bytes_[kinds == _SMALL], moves[~fits]
-    symbols = positions << 2 | kinds
-    length = (last >> low) + count
-    marks = torch.zeros(length, dtype=torch.uint8, device=positions.device)
-    marks[(positions >> low) + torch.arange(count, dtype=torch.int32, device=marks.device)] = 1
+    header = Header.of(count, len(small), len(large), last, moves.element_size())
+    symbols, low = positions << 2 | kinds, header.low
+    marks = positions.new_zeros((last >> low) + count, dtype=torch.uint8)
+    marks[(positions >> low) + torch.arange(count, dtype=torch.int32, device="cpu")] = 1
     planes = [_pack((symbols >> at).to(torch.uint8), width) for at, width in _planes(low + 2)]
     body = torch.cat([large.view(torch.uint8), small.view(torch.uint8), *planes, _pack(marks, 1)])
-    return _HEADER.pack(count, len(small), len(large), low, moves.element_size()) + body.cpu().numpy().data
+    return HEADER.pack(*header) + body.numpy().data
 
 
-def decode(data: bytes | memoryview, elements: int, unit: int, device: torch.device) -> Changes:
+def decode(data: Bytes, elements: int, unit: int) -> Changes:
     """The changes to `elements` elements of `unit` bytes. Whatever the data, they lie within those."""
-    if len(data) <= _HEADER.size:
-        raise _damaged("it is too short")
-    count, smalls, larges, low, width = _HEADER.unpack_from(data)
-    if width != unit or not smalls + larges <= count <= min(elements, MAX_CHANGES) or low > _MAX_LOW_BITS:
-        raise _damaged("its header doesn't suit the weights")
-    sizes = [larges * unit, smalls, *(-(-count * width // 8) for _, width in _planes(low + 2))]
-    # An encoder makes fewer than three marks for each change, unless `low` is at its limit.
-    if not 0 < (rest := len(data) - _HEADER.size - sum(sizes)) <= (3 * count + (1 << 9)) // 8 + 1:
-        raise _damaged("its length is wrong")
-    body = tensor_of(data)[_HEADER.size :].to(device, copy=True)
-    large, small, *planes, marks = body.split([*sizes, rest])
+    header, elements = Header.read(data, elements, unit), min(elements, MAX_ELEMENTS)
+    count, low = header.changes, header.low
+    large, small, *planes, marks = tensor_of(data)[HEADER.size :].clone().tensor_split(header.starts())
     found = _unpack(marks, 1).nonzero().view(-1)
-    if not count or len(found) != count or (int(found[-1]) - count + 1) << low >= min(elements, MAX_ELEMENTS):
-        raise _damaged("its positions don't suit the weights")
-    symbols = torch.zeros(count, dtype=torch.int32, device=device)
+    if len(found) != count or (int(found[-1]) - count + 1) << low >= elements:
+        raise damaged("its positions don't suit the weights")
+    symbols = found.new_zeros(count, dtype=torch.int32)
     for plane, (at, width) in zip(planes, _planes(low + 2), strict=True):
         symbols.add_(_unpack(plane, width)[:count], alpha=1 << at)
     kinds = symbols.to(torch.int8) & 3
-    positions = found.int().sub_(torch.arange(count, dtype=torch.int32, device=device))
+    positions = found.int().sub_(torch.arange(count, dtype=torch.int32, device="cpu"))
     positions = torch.add(symbols >> 2, positions, alpha=1 << low)
     moves = (1 - 2 * kinds).to(INTEGERS[unit])
     for kind, values in ((_SMALL, small.view(torch.int8)), (_LARGE, large.view(INTEGERS[unit]))):
         if len(places := (kinds == kind).nonzero().view(-1)) != len(values):
-            raise _damaged("it has the wrong number of moves")
+            raise damaged("it has the wrong number of moves")
         moves[places] = values.to(moves.dtype)
-    if (positions[1:] <= positions[:-1]).any() | (positions[-1] >= min(elements, MAX_ELEMENTS)):
-        raise _damaged("its positions are out of order")
+    if (positions[1:] <= positions[:-1]).any() | (positions[-1] >= elements):
+        raise damaged("its positions are out of order")
     return Changes(positions, moves)
 
 
@@ -96,22 +122,22 @@ def _planes(bits: int) -> Iterator[tuple[int, int]]:
         at += width
 
 
-def _shifts(width: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(0, 8, width, dtype=torch.uint8, device=device)
+def _shifts(width: int) -> torch.Tensor:
+    return torch.arange(0, 8, width, dtype=torch.uint8, device="cpu")
 
 
 def _pack(fields: torch.Tensor, width: int) -> torch.Tensor:
     if width == 8:
         return fields
     padded = torch.nn.functional.pad(fields & (1 << width) - 1, (0, -len(fields) % (8 // width)))
-    return (padded.view(-1, 8 // width) << _shifts(width, fields.device)).sum(1, dtype=torch.uint8)
+    return (padded.view(-1, 8 // width) << _shifts(width)).sum(1, dtype=torch.uint8)
 
 
 def _unpack(plane: torch.Tensor, width: int) -> torch.Tensor:
     if width == 8:
         return plane
-    return (plane[:, None] >> _shifts(width, plane.device) & (1 << width) - 1).view(-1)
+    return (plane[:, None] >> _shifts(width) & (1 << width) - 1).view(-1)
 
 
-def _damaged(why: str) -> VerificationError:
+def damaged(why: str) -> VerificationError:
     return VerificationError(f"a delta is damaged: {why}")

@@ -9,8 +9,18 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from changeover.deltas import tiles
-from changeover.deltas.coding import INTEGERS, MAX_CHANGES, Changes
+from changeover.deltas import coding_tiles, tiles
+from changeover.deltas.coding import (
+    HEADER,
+    INTEGERS,
+    MAX_CHANGES,
+    MAX_ELEMENTS,
+    Bytes,
+    Changes,
+    Header,
+    damaged,
+    tensor_of,
+)
 from changeover.deltas.differ import MOST_CHANGED, Differ, Difference, Emit, densely
 from changeover.kernels.launcher import Table
 from changeover.kernels.program import copier, summing_copier
@@ -25,6 +35,47 @@ _BLOCK = 512
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _counts(changes: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(3, -(-changes // coding_tiles.BLOCK), dtype=torch.int32, device=device)
+
+
+def encode(changes: Changes) -> memoryview:
+    """As `coding.encode`. The patch is in pinned memory, which the GPU writes several times as fast."""
+    count, unit, device = len(changes.moves), changes.moves.element_size(), changes.moves.device
+    ends = _counts(count, device)
+    with _on(device):
+        coding_tiles.count_moves[ends.shape[1:]](*changes, ends, count)
+        smalls, larges, last = ends.cumsum_(1)[:, -1].tolist()
+        header = Header.of(count, smalls, larges, last, unit)
+        small_at, planes_at, *_, marks_at = header.starts()
+        nbytes = marks_at + -(-((last >> header.low) + count) // 8)
+        words = torch.zeros(-(-nbytes // 4), dtype=torch.int32, device=device)
+        coding_tiles.write[ends.shape[1:]](
+            *changes, ends, words, count, header.low, small_at, planes_at, unit
+        )
+        patch = torch.empty(HEADER.size + nbytes, dtype=torch.uint8, device="cpu", pin_memory=words.is_cuda)
+        patch[HEADER.size :].copy_(words.view(torch.uint8)[:nbytes])
+    HEADER.pack_into(data := patch.numpy().data, 0, *header)
+    return data
+
+
+def decode(data: Bytes, elements: int, unit: int, device: torch.device) -> Changes:
+    """As `coding.decode`."""
+    count, smalls, larges, low, _ = header = Header.read(data, elements, unit)
+    (small_at, planes_at, *_, marks_at), ends = header.starts(), _counts(count, device)
+    body, grid = tensor_of(data)[HEADER.size :].to(device, copy=True), ends.shape[1:]
+    highs, faults = ends.new_empty(count), ends.new_zeros(1)
+    changes = Changes(ends.new_empty(count), ends.new_empty(count, dtype=INTEGERS[unit]))
+    with _on(device):
+        coding_tiles.count_fields[grid](body, ends, count, low, planes_at, marks_at, len(body))
+        coding_tiles.list_marks[grid](body, ends.cumsum_(1), highs, count, marks_at, len(body))
+        sizes = count, low, small_at, planes_at, smalls, larges, min(elements, MAX_ELEMENTS)
+        coding_tiles.read[grid](body, ends, highs, *changes, faults, *sizes)
+    if faults.item():
+        raise damaged("its moves or its positions don't suit the weights")
+    return changes
 
 
 def _in_vectors(copy: Copy, address: int) -> bool:

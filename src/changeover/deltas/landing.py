@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from changeover.deltas.coding import decode, tensor_of
-from changeover.deltas.page import Targets
+from changeover.deltas.coding import tensor_of
+from changeover.deltas.page import Targets, decode
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 

@@ -1,4 +1,4 @@
-"""The two ends of a page on any device: a differ for its sources, and its targets, which take changes."""
+"""The two ends of a page on any device: a differ and a coder for its sources, and its targets."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from changeover.deltas.coding import INTEGERS
+from changeover.deltas import coding
+from changeover.deltas.coding import INTEGERS, Bytes, Changes
 from changeover.deltas.differ import Differ, HostDiffer
 from changeover.kernels.program import checksummer
 from changeover.kernels.views import tensor_at
@@ -35,6 +36,22 @@ def differ(device: torch.device, copies: Sequence[Copy]) -> Differ:
     from changeover.deltas.gpu import GpuDiffer  # it imports Triton
 
     return GpuDiffer(device, copies)
+
+
+def encode(changes: Changes) -> Bytes:
+    if not _with_triton(changes.moves.device):
+        return coding.encode(changes)
+    from changeover.deltas import gpu
+
+    return gpu.encode(changes)
+
+
+def decode(data: Bytes, elements: int, unit: int, device: torch.device) -> Changes:
+    if not _with_triton(device):
+        return coding.decode(data, elements, unit)
+    from changeover.deltas import gpu
+
+    return gpu.decode(data, elements, unit, device)
 
 
 def _matrix(targets: np.ndarray, copy: Copy, device: torch.device) -> torch.Tensor:

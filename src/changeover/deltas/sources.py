@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from changeover.deltas.bases import Base, Bases, allocate
-from changeover.deltas.coding import encode
-from changeover.deltas.page import differ
+from changeover.deltas.coding import Bytes
+from changeover.deltas.page import differ, encode
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
 
@@ -19,9 +19,9 @@ class Update(NamedTuple):
     before: np.ndarray
     sums: np.ndarray
     patched: np.ndarray
-    patches: list[bytes]
+    patches: list[Bytes]
 
-    def for_holder_of(self, held: np.ndarray) -> tuple[list[bytes], list[int]]:
+    def for_holder_of(self, held: np.ndarray) -> tuple[list[Bytes], list[int]]:
         """The patches, and then the whole parts, that bring parts with these checksums up to date."""
         stale = held != self.sums
         served = self.patched & stale & (held == self.before)
@@ -38,7 +38,7 @@ class Sources:
 
     def compare(self, sources: np.ndarray, devices: Devices, timeout: float) -> Update:
         """The bases then have the new version."""
-        before, patches = [base.checksum for base in self.bases], list[bytes]()
+        before, patches = [base.checksum for base in self.bases], list[Bytes]()
         for base in self.bases:  # in case this is interrupted
             base.checksum = None
         addresses, fresh = np.array([b.address for b in self.bases]), np.array([x is None for x in before])

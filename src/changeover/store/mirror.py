@@ -172,7 +172,7 @@ class Mirror:
                 progress()
                 unit = itemsize(self.pieces[tile].view.dtype)
                 try:
-                    positions, moves = decode(own, len(values) // unit, unit, _HOST)
+                    positions, moves = decode(own, len(values) // unit, unit)
                 except VerificationError as error:
                     raise f.Place(store, path).damaged(str(error).partition(": ")[2]) from None
                 values.view(f"<i{unit}")[positions.numpy()] += moves.numpy()

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from changeover.deltas.coding import decode, tensor_of
+from changeover.deltas.coding import tensor_of
 from changeover.deltas.differ import densely
 from changeover.deltas.landing import DeltaLanding
-from changeover.deltas.page import Targets
+from changeover.deltas.page import Targets, decode
 from changeover.errors import VerificationError, some
 from changeover.kernels.program import copier
 from changeover.kernels.views import tensor_at

@@ -164,7 +164,7 @@ class _Reader:
 
     def messages(self, page: int, update: Update) -> Iterator[Patch | Whole | Expect]:
         patches, whole = update.for_holder_of(self.holds[page])
-        yield from (Patch(page, data) for data in patches)
+        yield from (Patch(page, data) for data in patches)  # type: ignore[arg-type]
         yield from (self._whole(page, part) for part in whole)
         self.pages_sent += 1
         yield Expect(page, update.sums.tobytes())
