@@ -3,6 +3,7 @@
 import gc
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -364,6 +365,22 @@ def test_after_a_failure_an_atomic_engine_has_the_old_version(address, device, m
         overwrite(weights, checkpoint(SPEC, 3))
         step(sender, receiver)
     assert_same(module, weights)
+
+
+def test_a_failed_transfer_keeps_none_of_the_engines_memory_alive(address):
+    weights, module = checkpoint(SPEC, 1), engine()
+    with (
+        Sender(weights, address, nonfinite="refuse", delta=True) as sender,
+        Receiver(module, address, atomic=True) as receiver,
+    ):
+        step(sender, receiver)
+        weights["c"][0, 0] = torch.nan
+        with fails("c has NaN"):
+            fetched(sender, receiver)
+        storage = weakref.ref(module.a.untyped_storage())
+        module.a.data = module.a.data.clone()
+        gc.collect()
+        assert storage() is None
 
 
 def test_a_nan_in_a_delta_is_named(address, device):

@@ -136,11 +136,8 @@ class AtomicRank(EngineRank):
         slots = self.slots
         assert slots is not None
         executor.acquire()
-        slots.before = None
-        if isinstance(slots, Journal):
-            slots.awake = self.awake
-        self._fetch(request, slots, executor)
-        slots.seal()
+        with slots.arriving(self.awake):
+            self._fetch(request, slots, executor)
 
     def _apply(self, destination: Destination, executor: ReceiveExecutor) -> None:
         executor.release()

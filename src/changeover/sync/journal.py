@@ -9,7 +9,8 @@ repacks it or computes on it, the last values are kept whole on the host, and ar
 """
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -78,8 +79,8 @@ class Journal(Landing, DeltaLanding):
         self._drafts: dict[Targets, _Draft] = {}
         self._hidden: set[int] = set()
         self._written = False
-        self.awake = True
-        """Whether the module's memory can be read."""
+        self._sources: dict[int, torch.UntypedStorage] = {}
+        """During a transfer, those of the module's storages that can be read."""
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self.follow(destination)
 
@@ -99,9 +100,18 @@ class Journal(Landing, DeltaLanding):
         self._look(destination.addresses)
         return True
 
+    @contextmanager
+    def arriving(self, awake: bool) -> Iterator[None]:
+        """However the transfer ends, the engine is then free to let go of its memory."""
+        self.before, self._sources = None, self._alive() if awake else {}
+        try:
+            yield
+        finally:
+            self._sources = {}
+            for draft in self._drafts.values():
+                draft.patches, draft.arrived, draft.kept = [], {}, {}
+
     def begin(self, pages: Sequence[Targets]) -> list[np.ndarray]:
-        storages = {n: s for n, ref in self._storages.items() if (s := ref()) is not None and self.awake}
-        self._sources = {n: s for n, s in storages.items() if s.nbytes() >= self.buffers[n].nbytes}
         readable, live = self._sources.keys() - self._hidden, self.live
         last = live.pages if isinstance(live, _Entry) else {}
         known = {
@@ -167,12 +177,6 @@ class Journal(Landing, DeltaLanding):
         """Tensors that were merged into one copy are named together."""
         return sorted({name for draft in self._drafts.values() for name in draft.nonfinite})
 
-    def seal(self) -> None:
-        """The transfer has ended, and the engine is free to let go of its memory."""
-        self._sources = {}
-        for draft in self._drafts.values():
-            draft.patches, draft.arrived, draft.kept = [], {}, {}
-
     def read_out(self, sources: np.ndarray) -> Slot | None:
         """What the module began with, if the transfer saw that: not if it was asleep, or packed."""
         if self._written or self._hidden:
@@ -205,6 +209,10 @@ class Journal(Landing, DeltaLanding):
         ):
             self._storages = {n: weakref.ref(storage) for n, storage in self._destination.storages().items()}
             self._seen = seen
+
+    def _alive(self) -> dict[int, torch.UntypedStorage]:
+        found = ((n, ref()) for n, ref in self._storages.items())
+        return {n: one for n, one in found if one is not None and one.nbytes() >= self.buffers[n].nbytes}
 
     def _load(self, draft: _Draft) -> torch.Tensor:
         """Scratch memory with the page's base."""

@@ -5,7 +5,8 @@ Applying either copies it into the module, and the module's recipe then derives 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -81,8 +82,11 @@ class Slots(Landing):
                     self._seal(slot)
         return True
 
-    def seal(self) -> None:
-        """Once a version has arrived."""
+    @contextmanager
+    def arriving(self, awake: bool) -> Iterator[None]:
+        """Around a transfer. `awake`: whether the module's memory can be read during it."""
+        self.before = None
+        yield
         self._seal(self.spare)
 
     def _seal(self, slot: _Spare) -> None:
