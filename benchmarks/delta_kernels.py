@@ -1,8 +1,9 @@
 """Encoding and applying a delta, beside a plain copy: python -m benchmarks.delta_kernels --help
 
-Encoding ends with the patches in the host's memory, and applying starts from there and ends verified. The
-time that those bytes alone need to cross is shown beside each. verl's diff leaves its result on the device,
-takes no checksum of the weights, and has to be followed by a copy to its base, which is timed with it.
+Encoding ends with the patches in pinned host memory. Applying starts from ordinary memory, where the network
+leaves them, and ends verified. The time that those bytes alone need to cross is shown beside each. verl's
+diff leaves its result on the device, takes no checksum of the weights, and has to be followed by a copy to
+its base, which is timed with it.
 """
 
 import argparse
@@ -81,9 +82,12 @@ def measure(device, count, density, repeats, on_host):
     for _ in range(repeats + 1):
         train(weights, density)
         encoding, updates = timed(encode)
+        made = [tensor_of(patch) for update in updates for patch in update.patches]
+        updates = [update._replace(patches=list(map(bytes, update.patches))) for update in updates]
         patches = [tensor_of(patch) for update in updates for patch in update.patches]
         up, moved = timed(lambda patches=patches: [patch.to(device, copy=True) for patch in patches])
-        down, _ = timed(lambda moved=moved: [patch.to("cpu", copy=True) for patch in moved])
+        down, _ = timed(list, map(torch.Tensor.copy_, made, moved))
+        del made  # or the next round would pin more
         rows.append((encoding, down, timed(apply, updates)[0], up, timed(as_verl)[0]))
     assert all(a.view(torch.int16).equal(b.view(torch.int16)) for a, b in zip(weights, served, strict=True))
     return [statistics.median(column) for column in zip(*rows[1:], strict=True)]
