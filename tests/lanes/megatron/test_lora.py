@@ -30,7 +30,6 @@ class Linears:
 
 
 def adapted(folder, kind="lora.LoRA", **layout):
-    resolve_name("megatron.bridge.peft.utils").HAVE_TE = False  # it has found the lane's stand-in
     trainer = Trainer(folder, **layout)
     with trainer.on_host():
         resolve_name(f"megatron.bridge.peft.{kind}")(dim=4, alpha=6)(trainer.chunks, training=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from tests.lanes import drafts
 from tests.lanes.cluster import ray_cluster
 from tests.lanes.verl import checks, jobs, manual
 from tests.lanes.verl.jobs import ACTOR, CHANGEOVER, FSDP2, MODEL, OPTIONS, REF, ROLLOUT, SGLANG, SMALL, VLLM
@@ -259,6 +260,39 @@ def test_adapter(tmp_path):
 
 def test_vllm_adapter(tmp_path):
     as_an_adapter(tmp_path, SMALL | jobs.FSDP1 | VLLM | CHANGEOVER)
+
+
+@pytest.mark.parametrize("merged", [True, False], ids=["merged", "adapter"])
+def test_megatron_lora(tmp_path, merged):
+    job = SMALL | MEGATRON | SGLANG | CHANGEOVER | jobs.tiny_inputs(tmp_path)
+    job |= {f"{MODEL}.lora.rank": 8, f"{MODEL}.lora.merge": merged}
+    job |= {f"{ACTOR}.megatron.{kind}_model_parallel_size": n for kind, n in (("tensor", 2), ("pipeline", 1))}
+    if not merged:
+        job |= {
+            f"{ROLLOUT}.load_format": "auto",
+            f"+{ROLLOUT}.engine_kwargs.sglang.lora_backend": "torch_native",
+        }
+    steps = train(tmp_path, job)
+    checks.assert_on_policy(steps)
+    whole = (tmp_path / "model" / "model.safetensors").stat().st_size
+    assert all((step["changeover/bytes"] >= 0.9 * whole) == merged for step in steps)
+
+
+def test_vllm_megatron_mtp(tmp_path):
+    """The engine's draft starts with random weights, so the job runs only if the MTP layer is sent."""
+    tokens, folder = ["\n", "<|im_end|>"], tmp_path / "model"  # verl wants these of a Qwen
+    inputs = jobs.tiny_inputs(tmp_path, more_tokens=tokens)
+    settings = {"vocab_size": len(jobs.WORDS + tokens), "eos_token_id": 1, "pad_token_id": 0}
+    drafts.save("qwen2", folder, 0, **settings, max_position_embeddings=512, dtype="bfloat16")
+    job = (
+        SMALL | MEGATRON | VLLM | CHANGEOVER | inputs | {f"{ACTOR}.megatron.pipeline_model_parallel_size": 1}
+    )
+    job |= {f"{MODEL}.mtp.{name}": True for name in ("enable", "enable_train", "enable_rollout")}
+    steps = train(tmp_path, job | {f"{ROLLOUT}.tensor_model_parallel_size": 1})
+    checks.assert_on_policy(steps)
+    whole = sum(tensor.nbytes for tensor in drafts.tensors(folder).values())
+    assert all(step["changeover/bytes"] >= 2 * whole for step in steps)  # two replicas
+    assert all(any("mtp" in name and value > 0 for name, value in step.items()) for step in steps)
 
 
 def in_fp8(tmp_path, job):

@@ -84,7 +84,8 @@ def _problems(config: Any, options: Options) -> list[str]:
     megatron = actor.megatron if actor.strategy == "megatron" else {}
     bucket = rollout.checkpoint_engine.update_weights_bucket_megabytes
     has_lora = model.lora_rank > 0 or model.lora.get("rank", 0) > 0 or model.lora_adapter_path is not None
-    adapter = _serves_adapter(model) and not megatron
+    adapter = _serves_adapter(model)
+    bridges_lora = megatron and model.lora.get("rank", 0) > 0
     trains_quantised = (megatron or actor.get("fsdp_config", {})).get("qat", {}).get("enable")
     mtp = rollout.get("mtp") or {}
     # transformers' own models have no MTP layers.
@@ -120,8 +121,14 @@ def _problems(config: Any, options: Options) -> list[str]:
             "and verl starts more replicas.",
         ),
         (
-            has_lora and megatron,
-            "LoRA is synced only from FSDP. Use that, or another backend.",
+            megatron and adapter and not bridges_lora,
+            "lora_rank is FSDP's, so the engines would wait for an adapter that a Megatron actor doesn't "
+            "have. Set actor_rollout_ref.model.lora.rank instead.",
+        ),
+        (
+            bridges_lora and model.lora.get("type", "lora") != "lora",
+            "Of Megatron-Bridge's adapters, only plain LoRA is synced. Set "
+            "actor_rollout_ref.model.lora.type=lora, or use another backend.",
         ),
         (
             has_lora and not (megatron or adapter or model.lora.get("merge")),

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import warnings
+from importlib import import_module
 from unittest.mock import MagicMock
 
 import torch
@@ -117,6 +118,7 @@ import megatron.core.models.gpt.gpt_layer_specs  # noqa: E402
 import megatron.core.optimizer  # noqa: E402
 
 import_bridge()
+import_module("megatron.bridge.peft.utils").HAVE_TE = False  # it has found the empty shell
 if not torch.cuda.is_available():
     _without_cuda()
 _uneven_collectives()

@@ -28,6 +28,23 @@ def _without_the_training_loop():
     sys.modules["megatron.bridge.training.config"] = shell
 
 
+def _mimo_with_plain_norms():
+    """The Bridge knows the norms of MiMo's MTP layer only by their names under TransformerEngine."""
+    from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
+    from megatron.bridge.models.conversion.param_mapping import AutoMapping
+    from megatron.bridge.models.mimo.mimo_bridge import MimoBridge
+
+    names = {"input_layernorm": "input_layernorm", "pre_mlp_layernorm": "post_attention_layernorm"}
+    stock, more = (
+        MimoBridge.mapping_registry,
+        [
+            AutoMapping(f"mtp.layers.*.mtp_model_layer.{ours}.weight", f"model.mtp_layers.*.{theirs}.weight")
+            for ours, theirs in names.items()
+        ],
+    )
+    MimoBridge.mapping_registry = lambda self: MegatronMappingRegistry(*stock(self).mappings, *more)
+
+
 class _NothingPinned(OnHost):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
@@ -50,6 +67,7 @@ def _engine(module):
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     _without_the_training_loop()
+    _mimo_with_plain_norms()
     finalize, attend = GPTModelProvider.finalize, DotProductAttention.forward
 
     def without_transformer_engine(provider):
