@@ -71,7 +71,7 @@ def test_a_tensor_in_the_memory_of_cuda_graphs_is_not_written_while_it_sleeps(li
 
 def test_experts_that_are_packed_only_once_are_refused(live):
     probe(live.engine, "pack_for_mega_moe", packed=True)
-    with fails("model.layers.0.mlp", "_mega_moe_weights_built"):
+    with fails("model.layers.0.mlp", "Mega-MoE"):
         sync(1, live.engine)
     probe(live.engine, "pack_for_mega_moe", packed=False)
     assert outputs(live.engine) == live.fresh[0]
