@@ -37,6 +37,7 @@ _AFTER_IMPORT = {
     "vllm.v1.worker.cpu_model_runner": ("cpu_platform", "adjust_warm_up"),
     "vllm.v1.worker.cpu.standalone_model_runner": ("cpu_runner", "install"),
     "vllm.utils.cpu_triton_utils": ("cpu_drafts", "install"),
+    "vllm.v1.sample.rejection_sampler": ("cpu_drafts", "verify_at_random"),
     "vllm.platforms.cpu": ("cpu_platform", "describe_cpu"),
     "vllm.lora.ops.torch_ops.lora_ops": ("cpu_lora", "install"),
     "vllm.v1.worker.cpu_worker": ("cpu_sleep", "install"),
