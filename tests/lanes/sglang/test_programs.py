@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from changeover.cli.doctor import systems
 from tests.engines.tiny_checkpoints import save_checkpoint
 from tests.lanes.sglang.engines import Server
@@ -37,6 +39,7 @@ def test_grpo_at_tp2(tmp_path):
     assert all(step["grad_norm"] > 0 and step["logprob_gap"] < 1e-4 for step in steps), steps
 
 
+@pytest.mark.short
 def test_the_doctor():
     (finding,) = systems.engine(systems.Setup(engine="sglang", timeout=280), 0)
     assert finding.level == "ok", finding

@@ -37,14 +37,12 @@ def check(rank: Rank, job: Setup) -> None:
     with contextlib.ExitStack() as stack:
         generator = None
         if rank.index == 0:
-            generator = engines.start(grpo, rank.device, compute_dtype(rank.device))
+            generator = engines.serving(grpo, rank.device, compute_dtype(rank.device))
             stack.callback(generator.close)
         engine: Any = generator and generator.engine
-        if dozing := engine is not None and job.engine == "vllm" and rank.device.type == "cuda":
-            engine.wake_up()  # it is started asleep, to leave the trainer room
         samples = _shared(_generate(generator))
-        if dozing:
-            engine.sleep(1)
+        if generator is not None:
+            generator.make_room()
         policy = Policy(grpo, rank.device)
         fresh = policy.update(samples).logprob_gap
         link = changeover.connect(policy.model, engine, optimizer=policy.optimizer, timeout=job.timeout)

@@ -31,9 +31,22 @@ class Generator(Protocol):
     def close(self) -> None: ...
 
 
+class Own(Generator, Protocol):
+    """One that this process has started."""
+
+    def make_room(self) -> None:
+        """For a trainer that has yet to load. The engine may then refuse requests until the first rollout."""
+
+
 Start = Callable[[Job, "torch.device", "torch.dtype"], Generator]
 
 
+def serving(job: Job, device: "torch.device", dtype: "torch.dtype") -> Own:
+    generator: Own = import_module(KINDS[job.engine]).Generator(job, device, dtype)
+    return generator
+
+
 def start(job: Job, device: "torch.device", dtype: "torch.dtype") -> Generator:
-    generator: Generator = import_module(KINDS[job.engine]).Generator(job, device, dtype)
+    generator = serving(job, device, dtype)
+    generator.make_room()
     return generator

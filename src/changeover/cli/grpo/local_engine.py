@@ -17,3 +17,6 @@ class Generator:
             timeout=job.timeout,
         )
         self.generate, self.close = self.engine.generate, self.engine.close
+
+    def make_room(self) -> None:
+        """Its KV cache takes no memory yet."""

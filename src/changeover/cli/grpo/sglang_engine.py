@@ -21,7 +21,7 @@ _CPU_PROMPT_TOKENS = 8192
 
 class Generator:
     def __init__(self, job: Job, device: torch.device, dtype: torch.dtype) -> None:
-        self._timeout = job.timeout
+        self._timeout, self._sleeps = job.timeout, not (job.lora or job.separate)
         options = _on_gpus(job) if device.type == "cuda" else _on_cpu(job)
         os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
         try:
@@ -43,11 +43,13 @@ class Generator:
                 sleep_on_idle=True,
                 **options,
             )
-            if not (job.lora or job.separate):  # the trainer has yet to load, and each rollout wakes it
-                self.engine.release_memory_occupation(["kv_cache"])
         except Exception as error:
             raise ChangeoverError(f"SGLang didn't start on {job.model}: {describe(error)}") from error
         _restore_nccl_settings(before)
+
+    def make_room(self) -> None:
+        if self._sleeps:
+            self.engine.release_memory_occupation(["kv_cache"])
 
     def generate(
         self, prompts: Sequence[Sequence[int]], *, max_new_tokens: int, temperature: float, seed: int

@@ -34,6 +34,7 @@ class Generator:
             raise ChangeoverError(f"--temperature is {job.temperature:g}. vLLM takes {least:g} to {most:g}.")
         self._vllm = _import_vllm(device)
         on_gpu = device.type == "cuda"
+        self._sleeps = on_gpu and not job.separate
         try:
             self.engine = self._vllm.LLM(
                 job.model,
@@ -45,10 +46,12 @@ class Generator:
                 use_tqdm_on_load=False,
                 **(_ON_GPU | (_RESIDENT if job.lora else {}) if on_gpu else _ON_CPU),
             )
-            if on_gpu and not job.separate:
-                self.engine.sleep(1)  # the trainer has yet to load
         except Exception as error:
             raise ChangeoverError(f"vLLM didn't start ({describe(error)}). Its log is above.") from error
+
+    def make_room(self) -> None:
+        if self._sleeps:
+            self.engine.sleep(1)
 
     def generate(
         self,
