@@ -72,7 +72,9 @@ def as_built(layer: nn.Module) -> tuple[dict[str, torch.Tensor], set[str]]:
     """Its parameters before processing, without values; and the other tensors that it had then."""
     layer_info, unrecorded = _records()
     parameters, buffers = layer_info(layer).restore_metadata
+    emptied = {name for name, live in layer._parameters.items() if live is not None and not live.numel()}
     constants = {name for name in parameters if name.endswith(releases.CONSTANT)}
+    constants |= {name for name in emptied if name.endswith(releases.GROUP_ORDER)}
     return {n: p for n, p in parameters.items() if n not in constants}, {*buffers, *unrecorded, *constants}
 
 

@@ -15,6 +15,8 @@ DRAFTS = "draft models"
 need, members = HOOKS.need, HOOKS.members
 CONSTANT = "weight_shape"
 """How the names end of parameters that only note a packed matrix's shape."""
+GROUP_ORDER = ("weight_g_idx", "g_idx_sort_indices")
+"""The same for those that older releases give Marlin's experts, and empty if no groups are reordered."""
 
 # The plugin and the front end
 

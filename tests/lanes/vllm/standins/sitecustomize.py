@@ -28,6 +28,7 @@ _AFTER_IMPORT = {
     "vllm.model_executor.layers.quantization.fp8": ("cpu_fp8", "install"),
     f"{_COMPRESSED}.compressed_tensors": ("cpu_compressed", "install"),
     f"{_EXPERTS}_wna16": ("cpu_compressed", "install_int4_experts"),
+    f"{_EXPERTS}_wna16_marlin": ("cpu_compressed", "install_int4_experts"),
     f"{_EXPERTS}_w8a8_fp8": ("cpu_compressed", "install_fp8_experts"),
     "vllm.utils.system_utils": ("cpu_platform", "fork_when_safe"),
     "vllm.distributed.device_communicators.shm_broadcast": ("cpu_platform", "wait_without_spinning"),
