@@ -11,6 +11,7 @@ from tests.lanes import adapters
 from tests.lanes.sweep.architectures import ARCHITECTURES, build
 from tests.lanes.vllm import engines, models
 from tests.lanes.vllm.completions import ask_server
+from tests.support.processes import fails
 
 BASE = models.model("dense", 0)
 SLOTS = {"enable_lora": True, "max_lora_rank": 8, "max_loras": 1, "max_cpu_loras": 1}
@@ -90,6 +91,26 @@ def test_a_request_that_is_kept_goes_on_with_the_new_version(served):
 def test_an_engine_without_slots_is_refused(server):
     with pytest.raises(changeover.UnsupportedError, match="enable_lora=True"):
         changeover.connect(adapters.adapted(BASE), server.url, adapter="math")
+
+
+def test_layers_that_the_loader_rearranges_are_refused(tmp_path):
+    """Llama 4's queries and keys. Its values share their fused layer, and have an adapter like any other."""
+    dense = {"intermediate_size_mlp": 192, "moe_layers": [], "interleave_moe_layer_step": 100}
+    base = build("llama4_text", dense | {"head_dim": 32, "attention_chunk_size": 512}, 0)
+    for part in (base, models.text_processor("text")):
+        part.save_pretrained(tmp_path)
+    with engines.llm(str(tmp_path), **SLOTS) as llm:
+        model = adapters.adapted(base, {"math": {"target_modules": ["k_proj", "v_proj"]}})
+        with (
+            changeover.connect(model, llm, adapter="math") as link,
+            fails("rearranges the weight of model.layers.0.self_attn.k_proj, model.layers.1.self_attn.k_"),
+        ):
+            link.sync()
+        model = adapters.adapted(base, {"math": {"target_modules": ["v_proj"]}})
+        adapters.train(model, "math", 1)
+        with changeover.connect(model, llm, adapter="math") as link:
+            link.sync()
+        adapters.serves(model, "math", partial(ask_llm, llm))
 
 
 def test_an_llm_on_dummy_weights(checkpoint):

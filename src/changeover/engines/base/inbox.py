@@ -4,7 +4,7 @@ No request reads it, so a sync that fails halfway harms nothing.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 from changeover.engines.base.slots import Lora, Slots, Target
 from changeover.errors import MismatchError, UnsupportedError, some
 from changeover.formats.adapter import Pair, pairs_in
-from changeover.layout.records import Spec
+from changeover.layout.records import Spec, dtype_name
 from changeover.sync.destination import Elastic
 
 _MERGE = "leave out adapter= to send it merged"
@@ -22,9 +22,12 @@ _ALIGNMENT = 8
 
 
 class Inbox(Elastic):
-    def __init__(self, slots: Slots) -> None:
+    def __init__(
+        self, slots: Slots, rearranged: Callable[[Mapping[str, Spec]], set[str]] = lambda _: set()
+    ) -> None:
+        """`rearranged` says which of some weights the engine doesn't hold in the checkpoint's order."""
         super().__init__()
-        self._slots = slots
+        self._slots, self._rearranged = slots, rearranged
         self._pairs: dict[str, Pair] = {}
         """By target."""
         self._targets = {target.name: target for target in slots.targets()}
@@ -91,6 +94,14 @@ class Inbox(Elastic):
                 f"the engine has no slot for the adapter of {some(homeless)}, and has slots for {leaves}; "
                 f"check its {slots.targets_option}, or {_MERGE}",
                 tensors=[name for layer in homeless for name in pairs[layer][:2]],
+            )
+        dtype = dtype_name(slots.dtype)
+        weights = {f"{layer}.weight": Spec((one.outputs, one.inputs), dtype) for layer, one in pairs.items()}
+        if layers := sorted(name.removesuffix(".weight") for name in self._rearranged(weights)):
+            raise UnsupportedError(
+                f"the engine's loader rearranges the weight of {some(layers)}, and its slots wouldn't do the "
+                f"same to an adapter; adapt other layers, or {_MERGE}",
+                tensors=[name for layer in layers for name in pairs[layer][:2]],
             )
         return placed
 

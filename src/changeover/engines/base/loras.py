@@ -5,10 +5,12 @@ load it. If one of them then fails, all go back to the version before.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from changeover.engines.base.adapter import EngineAdapter
 from changeover.engines.base.inbox import Inbox
 from changeover.engines.base.messages import LinkConfig
+from changeover.engines.base.rearranged import rearranged_by
 from changeover.engines.base.slots import Lora, Slots
 from changeover.errors import ChangeoverError, UnsupportedError
 from changeover.sync.receiver import Receiver
@@ -55,7 +57,7 @@ class Loras:
         if (link := self._links.get(config.lora)) is not None and link.config != config:
             self.detach(link.config)
         if config.lora not in self._links:
-            inbox = Inbox(self.slots)
+            inbox = Inbox(self.slots, partial(rearranged_by, self._adapter))
             receiver = Receiver(
                 inbox,
                 config.address,
