@@ -43,6 +43,26 @@ def test_each_adapter_has_its_own_cache(engine):
     adapters.each_has_its_own_cache(BASE, engine, partial(ask, engine))
 
 
+def test_a_streaming_session_goes_on_without_the_older_versions_kv(folder):
+    model = adapters.adapted(BASE)
+    options = SLOTS | {"lora_target_modules": "all", "enable_streaming_session": True}
+    with (
+        Server(folder, **options) as server,
+        changeover.connect(model, server.url, adapter="math") as link,
+    ):
+        session = {"id": server.post("/open_session", capacity_of_str_len=1000, streaming=True).json()}
+
+        def cached(prompt):
+            output = server.generate(**request(prompt, lora_path="math", session_params=session))
+            return output["meta_info"]["cached_tokens"]
+
+        link.sync()
+        assert cached(adapters.PROMPT) == 0 < cached([5, 6])
+        adapters.train(model, "math", 1)
+        link.sync()
+        assert cached([7, 8]) == 0
+
+
 def test_it_equals_a_load_from_a_file(engine, tmp_path):
     adapters.equals_the_engines_own_load(
         BASE, engine, partial(ask, engine), engine.load_lora_adapter, tmp_path

@@ -380,13 +380,15 @@ for _owner, _names in {
     _SCHEDULER: "enable_lora",
     _RUNNER: "lora_manager",
     _IO: "TokenizedGenerateReqInput.lora_id TokenizedGenerateReqInput.extra_key "
-    "TokenizedEmbeddingReqInput.lora_id LoRAUpdateOutput.success LoRAUpdateOutput.error_message",
+    "TokenizedGenerateReqInput.session_params TokenizedEmbeddingReqInput.lora_id "
+    "LoRAUpdateOutput.success LoRAUpdateOutput.error_message",
     f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "lora_registry",
     f"{_LORA}.lora_registry:LoRARegistry": "get_all_adapters _register_adapter",
     f"{_LORA}.lora_registry:LoRARef": "lora_id lora_name lora_path pinned",
     f"{_LORA}.lora_manager:LoRAManager": "dtype max_lora_rank enable_lora_overlap_loading lora_modules "
     "lora_refs memory_pool fetch_new_loras load_lora_adapter_from_tensors unload_lora_adapter",
-    f"{_LORA}.mem_pool:LoRAMemoryPool": "uid_to_buffer_id buffer_id_to_uid eviction_policy",
+    f"{_LORA}.mem_pool:LoRAMemoryPool": "uid_to_buffer_id buffer_id_to_uid eviction_policy B_buffer "
+    "load_lora_weight_to_buffer(uid,buffer_id)",
     f"{_LORA}.eviction_policy:EvictionPolicy": "remove",
     f"{_LORA}.layers:BaseLayerWithLoRA": "base_layer",
     _LINEAR: "LinearBase.input_size LinearBase.output_size MergedColumnParallelLinear.output_sizes",
@@ -402,6 +404,20 @@ def lora_reference(name: str, *, pinned: bool = False) -> Any:
     """SGLang's record of one of our adapters. Its id is the same in every process and for every version."""
     own = f"changeover:{name}"
     return _REFERENCE.get()(lora_id=own, lora_name=name, lora_path=own, pinned=pinned)
+
+
+def clear_experts_on_load(pool: Any) -> None:
+    """For an adapter that has no experts, older releases keep those of the last one in its slot."""
+    stock = pool.load_lora_weight_to_buffer
+
+    def load(uid: str | None, buffer_id: int, *rest: Any, **options: Any) -> Any:
+        for name, layers in pool.B_buffer.items():
+            for slots in layers if name.endswith("_moe") else ():
+                if slots is not None:
+                    slots[buffer_id].zero_()
+        return stock(uid, buffer_id, *rest, **options)
+
+    pool.load_lora_weight_to_buffer = load
 
 
 def free_slot(pool: Any, lora_id: str) -> None:

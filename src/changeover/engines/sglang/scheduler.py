@@ -70,9 +70,10 @@ class SGLangScheduler(Scheduler):
             for one in getattr(request, "batch", [request]) if releases.kind_of(request) == "work" else ():
                 if one.lora_id not in self._lora_keys:
                     continue
-                if not hasattr(one, "extra_key"):  # an embedding request
-                    self._unkeyed = True
-                else:
+                # An embedding request has no key, and a streaming session keeps its KV whatever the key.
+                keyed = hasattr(one, "extra_key")
+                self._unkeyed |= not keyed or one.session_params is not None
+                if keyed:
                     one.extra_key = f"{one.extra_key or ''}|{self._lora_keys[one.lora_id]}|"
         self._dispatch(requests)
 

@@ -32,6 +32,7 @@ class SGLangSlots(Slots):
             raise UnsupportedError(f"changeover can't send an adapter with {used[0]} yet. Start it without.")
         self._manager: Any = manager
         self.device, self.dtype, self.max_rank = device, manager.dtype, manager.max_lora_rank
+        releases.clear_experts_on_load(manager.memory_pool)
 
     def targets(self) -> Iterator[Target]:
         for wrappers in self._manager.lora_modules:
