@@ -1,7 +1,7 @@
 """A sync of a LoRA adapter, beside saving it and having the engine load the file, on one live engine.
 
 Each update has new values. Its first token is timed too, because SGLang fills a slot only when
-a request needs it. After each pair of updates, both adapters must give that token the same log-probability.
+a request needs it. After each pair of updates, both adapters must agree on that token's log-probability.
 Files go to --folder, by default in shared memory, which is the quickest place for them.
 """
 
@@ -124,7 +124,8 @@ def measure(model, engine, load, score, folder, repeats):
             for found, start, end in zip(times.values(), marks, marks[1:], strict=False):
                 found.append(end - start)
             Path(path, "adapter_model.safetensors").unlink()
-            if abs(ours - theirs) > 0.02:  # a GPU's LoRA kernels don't add in a fixed order
+            # A GPU's LoRA kernels don't add in a fixed order, and the largest logit moves in steps of 1/64.
+            if abs(ours - theirs) > 0.1:
                 sys.exit(f"Version {number} gave {ours} after a sync, and {theirs} from its file.")
             seen.add(ours)
     if len(seen) == 1:

@@ -14,4 +14,5 @@ SLOTS = {"enable_lora": True, "max_lora_rank": 8, "max_loras_per_batch": 2, "lor
 def test_two_adapters_over_three_versions_across_sleep(tmp_path):
     base = tiny("qwen3", 0, head_dim=64)
     with Server(saved(base, tmp_path), **test_gpu.COMMON | SLOTS) as server:
+        base.to(test_gpu.COMMON["device"])
         adapters.two_adapters_over_three_versions(base, server.url, partial(ask, server), ranks=1)

@@ -23,6 +23,7 @@ def test_two_adapters_over_three_versions_across_sleep(tmp_path, monkeypatch):
         part.save_pretrained(tmp_path)
     with closing(test_gpu.Server(str(tmp_path), tmp_path / "log", *FLAGS)) as server:
         server.wait()
+        base.to("cpu" if test_gpu.DRY else "cuda")
         adapters.two_adapters_over_three_versions(
             base, server.url, partial(ask_server, server.client), ranks=1
         )
