@@ -16,7 +16,7 @@ from changeover.tracing.trace import Trace
 
 
 def rearranged_by(adapter: EngineAdapter, weights: Mapping[str, Spec]) -> set[str]:
-    """Also those that the loader computes on. It changes nothing in the engine.
+    """Also those that the loader repeats, or computes on. It changes nothing in the engine.
 
     The loader may fail on a layer that is quantised or repacked, which then passes. So that this hides no
     other layer, each family has a trace of its own.
@@ -42,6 +42,7 @@ def _in_order(pieces: list[Piece]) -> bool:
     if any(count > 1 and step != 1 for piece in pieces for _, count, step in piece.box):
         return False
     return all(
-        first.view.offset + extent(counts(first.box), first.view.strides) <= second.view.offset
+        first.box != second.box  # as where keys serve as values too
+        and first.view.offset + extent(counts(first.box), first.view.strides) <= second.view.offset
         for first, second in pairwise(sorted(pieces, key=lambda piece: piece.box))
     )
