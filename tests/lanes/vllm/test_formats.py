@@ -49,7 +49,7 @@ def saved(case, version, folder):
     ],
 )
 def test_a_live_engine_answers_as_a_fresh_one_across_sleeps_rollbacks_and_deltas(name, tmp_path):
-    case = Compressed("qwen3", name=name)
+    case = Compressed("qwen3_moe", {"moe_intermediate_size": 128}, name=name)
     with engines.llm(saved(case, 0, tmp_path), **ALONE) as llm:
 
         def observe():
