@@ -153,7 +153,8 @@ class Rows(FP8):
         for name, tensor in self.blueprint.version(0, self.device):
             chosen = self.quantiser.should_quantize_param(name)
             for end, part in (quantise_rows(tensor, self.name) if chosen else {"": tensor.clone()}).items():
-                yield name + end, part
+                wide = end == "_scale" and "channel" in self.name  # as vLLM keeps them
+                yield name + end, part.float() if wide else part
 
 
 class LoRA(Case):

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from changeover import Receiver, Sender
 from changeover.formats.base import format_for
+from changeover.kernels import program
 from tests.support.deltas import nudge
 from tests.support.formats import FP8, dyadic, quantise_rows
 from tests.support.processes import Side, run
@@ -144,6 +145,25 @@ def test_a_store_is_quantised_as_it_is_read(tmp_path, device, name):
         sender.send()
         receiver.receive()
     assert_same(module, stored(weights, name))
+
+
+def test_a_gpu_would_fuse_every_copy(address, monkeypatch):
+    """The scales are float32, as vLLM's are, and the first tensor takes only 16 bytes of the ring."""
+    pytest.importorskip("triton")
+    weights = checkpoint({"q0": (4, 4), "q1": (8, 64)}, 1)
+    parts = {n: t.float() if n.endswith("_scale") else t for n, t in stored(weights, NAMES[1]).items()}
+    module, on_host, unfused = poison(Tensors({n: t.clone() for n, t in parts.items()})), program._on_host, []
+
+    def choose(copy, store):
+        if copy.tensors == ("q1",) and program._with_triton(copy, store) is program.TorchBlocks:
+            unfused.append(copy)
+        return on_host(copy, store)
+
+    monkeypatch.setattr(program, "_on_host", choose)
+    with Sender(weights, address) as sender, Receiver(module, address, quantize=NAMES[1]) as receiver:
+        step(sender, receiver)
+    assert_same(module, parts)
+    assert not unfused
 
 
 def test_a_new_trainer_may_cut_other_words(address):

@@ -44,9 +44,8 @@ def has_kernel(copy: Copy, writes: bool) -> bool:
     )
     read = plain and not (whole.columns | transform.start[1] | pitch) % VECTOR
     packed = copy.transform.pack == format_named(transform.format).pack and target.strides[1] == 1
-    return read and (
-        not writes or (packed and not (target_pitch | target.offset * itemsize(target.dtype)) % nbytes)
-    )
+    aligned = not (target_pitch % nbytes or target.offset * itemsize(target.dtype) % 16)
+    return read and (not writes or (packed and aligned))
 
 
 class RowProgram(Launcher[_Kind]):

@@ -78,7 +78,8 @@ class Planner:
         """Whole blocks that are read directly find their scales on the way, and so are read only once."""
         name, rest, pack = piece.tensor, [box], pack_of(format_, piece.view)
         shape, unfilled = self._manifest.tensors[name].shape, self._unfilled[name]
-        free = [inner] if source.delta is None and (inner := format_.covered(box, shape)) else []
+        finds = source.delta is None and format_.block[0] > 1  # the rows' kernel has to be given its scales
+        free = [inner] if finds and (inner := format_.covered(box, shape)) else []
         for home, holes in unfilled.items() if free else ():
             buffers = piece.view.buffer, home.view.buffer
             plain = home.view.dtype == "float32" and home.box[-2][2] == home.box[-1][2] == 1

@@ -119,7 +119,8 @@ class Quantised:
                     f"those of {format_.name}; choose the format for the engine's dtype",
                     tensors=[piece.tensor],
                 )
-        for piece in narrow if format_.block[0] != format_.block[1] else ():
+        # Packed, a square matrix isn't square, so its shape shows which way round it is.
+        for piece in narrow if format_.block[0] != format_.block[1] and format_.pack == 1 else ():
             rows, columns = self._manifest.tensors[piece.tensor].shape[-2:]
             if (
                 rows == columns
