@@ -191,13 +191,14 @@ def test_an_mtp_layer_drafts_as_well_as_a_fresh_engines(tmp_path):
     assert DRY or "Graph capturing finished" in server.log.read_text()
 
 
-def test_rollback_is_exact_under_cuda_graphs(tmp_path):
+def test_an_fp8_rollback_is_exact_under_cuda_graphs(tmp_path):
     """The model has FP8 experts, and both FP8 and bf16 linear layers."""
     case, folder = MODELS["fp8"], tmp_path / "model"
     case.model(0).save_pretrained(folder)
     text_processor("text").save_pretrained(folder)
     with closing(Server(folder, tmp_path / "server.log")) as server:
         try:
+            server.wait()
             for atomic in (True, "host"):
                 # A cached prefix changes the rounding.
                 server.client.post("/reset_prefix_cache").raise_for_status()
