@@ -204,7 +204,7 @@ class LoRA(Case):
             if layer is None:
                 return base
             if hasattr(layer, "parameter_name"):  # PEFT moves the product to where the parameter is
-                layer.get_param = lambda: base
+                layer.get_param = partial(torch.empty, 0, dtype=base.dtype, device=base.device)
             return (base + layer.get_delta_weight("default")).to(base.dtype)
 
         return self.blueprint.checkpoint(merged)
@@ -224,22 +224,25 @@ def syncs(args, method):
     return 3 + (min(args.repeats, 2) if method.startswith("verl") else args.repeats)
 
 
-@torch.no_grad()
 def serve(args, pipe):
     for kind in args.only:
-        case = CASES[kind](args)
-        engine = Engine(case.expected())
-        for name, (_, receiving) in case.methods().items():
-            with receiving(engine, receive(pipe)) as take:
-                for left in range(syncs(args, name), 0, -1):
-                    for stack in engine.stacks if left == 1 else ():
-                        stack.view(torch.uint8).fill_(0xFF)
-                    synchronize()
-                    pipe.send(None)
-                    take()
-            pipe.send(verdict(engine, case.expected()))
-        del engine, case, take
-        empty_cache()
+        serve_case(args, pipe, CASES[kind](args))
+        empty_cache()  # an 80 GB card has no room for anything of the last case
+
+
+@torch.no_grad()
+def serve_case(args, pipe, case):
+    engine = Engine(case.expected())
+    empty_cache()
+    for name, (_, receiving) in case.methods().items():
+        with receiving(engine, receive(pipe)) as take:
+            for left in range(syncs(args, name), 0, -1):
+                for stack in engine.stacks if left == 1 else ():
+                    stack.view(torch.uint8).fill_(0xFF)
+                synchronize()
+                pipe.send(None)
+                take()
+        pipe.send(verdict(engine, case.expected()))
 
 
 def verdict(engine, expected):
