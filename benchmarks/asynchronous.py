@@ -21,6 +21,11 @@ from changeover.cli.bench.command import job_for
 from changeover.cli.bench.models import Engine, PlainTrainer
 
 TIMEOUT = 120
+ROWS = {
+    "blocking": ("blocking", False),
+    "device": ("wait=False, atomic=True", True),
+    "host": ('wait=False, atomic="host"', "host"),
+}
 
 
 def serve(job, device, address, atomic, pipe):
@@ -70,6 +75,7 @@ def main():
     parser.add_argument("--layers", type=int, help="five copies must fit: 12 of Moonlight's do in 80 GB")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=list(ROWS), default=list(ROWS))
     args = parser.parse_args()
     device = torch.device("cuda", 0) if args.device == "cuda" else torch.device("cpu")
     job = job_for(args.model, "plain", "local:tp=1", args.layers, args.repeats)
@@ -86,7 +92,7 @@ def main():
         f"{'':28}"
         + "".join(f"{head:>12}" for head in ("stall ms", "x copy", "pause ms", "x copy", "rollback"))
     )
-    for name, atomic in {"blocking": False, "wait=False, atomic=True": True, 'atomic="host"': "host"}.items():
+    for name, atomic in map(ROWS.get, args.only):
         if args.device == "cuda":
             torch.cuda.empty_cache()
         stall, pause, rollback = measure(job, device, trainer, atomic)
