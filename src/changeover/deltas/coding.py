@@ -2,6 +2,7 @@
 
 Positions are Elias-Fano coded. That is within a bit of their entropy, and unlike gaps of varying length it is
 written and read with a few whole-array operations. This is the host's code, and `gpu.py` has a GPU's.
+A store has a small patch for each tile, on any device, and there NumPy's calls cost a fraction of torch's.
 """
 
 import struct
@@ -75,43 +76,41 @@ def tensor_of(data: Bytes) -> torch.Tensor:
 
 def encode(changes: Changes) -> bytes:
     """There must be from 1 to MAX_CHANGES."""
-    positions, moves = changes
+    positions, moves = (part.numpy() for part in changes)
     count, last = len(positions), int(positions[-1])
-    bytes_ = moves.to(torch.int8)
-    unit, fits = (moves == 1) | (moves == -1), bytes_ == moves
-    kinds = torch.where(unit, (moves < 0).to(torch.uint8), _LARGE - fits.to(torch.uint8))
-    small, large = bytes_[kinds == _SMALL], moves[~fits]
-    header = Header.of(count, len(small), len(large), last, moves.element_size())
+    bytes_ = moves.astype(np.int8)
+    down, wide = moves == -1, bytes_ != moves
+    kinds = ((moves != 1) & ~down).view(np.uint8) << 1 | down | wide
+    small, large = bytes_.compress(kinds == _SMALL), moves.compress(kinds == _LARGE)
+    header = Header.of(count, len(small), len(large), last, moves.itemsize)
     symbols, low = positions << 2 | kinds, header.low
-    marks = positions.new_zeros((last >> low) + count, dtype=torch.uint8)
-    marks[(positions >> low) + torch.arange(count, dtype=torch.int32, device="cpu")] = 1
-    planes = [_pack((symbols >> at).to(torch.uint8), width) for at, width in _planes(low + 2)]
-    body = torch.cat([large.view(torch.uint8), small.view(torch.uint8), *planes, _pack(marks, 1)])
-    return HEADER.pack(*header) + body.numpy().data
+    marks = np.zeros((last >> low) + count, np.uint8)
+    marks[(positions >> low) + np.arange(count)] = 1
+    planes = [_pack((symbols >> at).astype(np.uint8), width) for at, width in _planes(low + 2)]
+    return b"".join([HEADER.pack(*header), *(x.data for x in (large, small, *planes, _pack(marks, 1)))])
 
 
 def decode(data: Bytes, elements: int, unit: int) -> Changes:
     """The changes to `elements` elements of `unit` bytes. Whatever the data, they lie within those."""
     header, elements = Header.read(data, elements, unit), min(elements, MAX_ELEMENTS)
     count, low = header.changes, header.low
-    large, small, *planes, marks = tensor_of(data)[HEADER.size :].clone().tensor_split(header.starts())
-    found = _unpack(marks, 1).nonzero().view(-1)
+    large, small, *planes, marks = np.split(np.frombuffer(data, np.uint8)[HEADER.size :], header.starts())
+    found = np.flatnonzero(_unpack(marks, 1).view(bool))
     if len(found) != count or (int(found[-1]) - count + 1) << low >= elements:
         raise damaged("its positions don't suit the weights")
-    symbols = found.new_zeros(count, dtype=torch.int32)
+    symbols = np.zeros(count, np.int32)
     for plane, (at, width) in zip(planes, _planes(low + 2), strict=True):
-        symbols.add_(_unpack(plane, width)[:count], alpha=1 << at)
-    kinds = symbols.to(torch.int8) & 3
-    positions = found.int().sub_(torch.arange(count, dtype=torch.int32, device="cpu"))
-    positions = torch.add(symbols >> 2, positions, alpha=1 << low)
-    moves = (1 - 2 * kinds).to(INTEGERS[unit])
-    for kind, values in ((_SMALL, small.view(torch.int8)), (_LARGE, large.view(INTEGERS[unit]))):
-        if len(places := (kinds == kind).nonzero().view(-1)) != len(values):
+        symbols |= _unpack(plane, width)[:count].astype(np.int32) << at
+    kinds = symbols.astype(np.int8) & 3
+    positions = (found - np.arange(count)).astype(np.int32) << low | symbols >> 2
+    moves = (1 - 2 * kinds).astype(f"<i{unit}")
+    for kind, values in ((_SMALL, small.view(np.int8)), (_LARGE, large.view(moves.dtype))):
+        if len(places := np.flatnonzero(kinds == kind)) != len(values):
             raise damaged("it has the wrong number of moves")
-        moves[places] = values.to(moves.dtype)
-    if (positions[1:] <= positions[:-1]).any() | (positions[-1] >= elements):
+        moves[places] = values
+    if (positions[1:] <= positions[:-1]).any() or positions[-1] >= elements:
         raise damaged("its positions are out of order")
-    return Changes(positions, moves)
+    return Changes(torch.from_numpy(positions), torch.from_numpy(moves))
 
 
 def _planes(bits: int) -> Iterator[tuple[int, int]]:
@@ -122,21 +121,20 @@ def _planes(bits: int) -> Iterator[tuple[int, int]]:
         at += width
 
 
-def _shifts(width: int) -> torch.Tensor:
-    return torch.arange(0, 8, width, dtype=torch.uint8, device="cpu")
+def _pack(fields: np.ndarray, width: int) -> np.ndarray:
+    if width == 1:
+        return np.packbits(fields & 1, bitorder="little")
+    plane = np.zeros(-(-len(fields) * width // 8), np.uint8)
+    for shift in range(0, 8, width):
+        own = fields[shift // width :: 8 // width]
+        plane[: len(own)] |= (own & (1 << width) - 1) << shift
+    return plane
 
 
-def _pack(fields: torch.Tensor, width: int) -> torch.Tensor:
-    if width == 8:
-        return fields
-    padded = torch.nn.functional.pad(fields & (1 << width) - 1, (0, -len(fields) % (8 // width)))
-    return (padded.view(-1, 8 // width) << _shifts(width)).sum(1, dtype=torch.uint8)
-
-
-def _unpack(plane: torch.Tensor, width: int) -> torch.Tensor:
-    if width == 8:
-        return plane
-    return (plane[:, None] >> _shifts(width) & (1 << width) - 1).view(-1)
+def _unpack(plane: np.ndarray, width: int) -> np.ndarray:
+    if width == 1:
+        return np.unpackbits(plane, bitorder="little")
+    return np.stack([plane >> shift & (1 << width) - 1 for shift in range(0, 8, width)], 1).ravel()
 
 
 def damaged(why: str) -> VerificationError:
