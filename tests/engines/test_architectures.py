@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import changeover
 from tests.support.processes import Side, run
-from tests.support.releases import tensor_parallel
+from tests.support.releases import TRANSFORMERS, tensor_parallel
 from tests.support.weights import VERSIONS, Tensors, assert_same, overwrite, poison, step
 
 SMALL = {
@@ -142,6 +142,8 @@ def elements(model):
 
 def engine(name, folder):
     planned = bool(AutoConfig.from_pretrained(folder).get_text_config().base_model_tp_plan)
+    if name == "gemma4" and TRANSFORMERS < (5, 16):  # it fails to shard the tower's scalars
+        planned = False
     parallel = tensor_parallel(2) if planned else {}
     return auto(name).from_pretrained(folder, dtype=torch.bfloat16, **parallel), planned
 

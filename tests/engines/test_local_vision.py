@@ -1,7 +1,6 @@
 """Vision-language checkpoints in a LocalEngine, which generates from their language model."""
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
 import changeover
@@ -43,7 +42,7 @@ def test_it_follows_a_trainer_that_has_only_the_language_model(tmp_path):
     for version in range(3):
         model("qwen3_5", version).save_pretrained(tmp_path / str(version))
     trainer, *versions = (
-        AutoModelForCausalLM.from_pretrained(tmp_path / str(version), dtype=torch.float32)
+        AutoModelForCausalLM.from_pretrained(tmp_path / str(version)).float()  # 5.9 ignores dtype= here
         for version in range(3)
     )
     assert not any("visual" in name for name in trainer.state_dict())

@@ -73,7 +73,7 @@ def versions(seed, device):
         yield weights, density, fates
 
 
-@pytest.mark.parametrize("cases", [10, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.parametrize("cases", [10, pytest.param(100, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
 def test_random_layouts_densities_skipped_versions_and_damaged_bases_are_exact(tmp_path, device, cases):
     """Two replicas of different layouts. The trainer's own base is damaged too."""
 
@@ -125,7 +125,7 @@ def test_random_layouts_densities_skipped_versions_and_damaged_bases_are_exact(t
                     assert_same(dict(enumerate(module.backings())), dict(enumerate(before)))
         return sparse, dense
 
-    _, sizes = run(Side(trainer, 4), Side(serve, 2 * ENGINE_RANKS, grouped=False), timeout=280)
+    _, sizes = run(Side(trainer, 4), Side(serve, 2 * ENGINE_RANKS, grouped=False), timeout=220 + 6 * cases)
     sparse, dense = map(sum, zip(*sizes, strict=True))
     assert 0 < sparse < dense / 8
 
