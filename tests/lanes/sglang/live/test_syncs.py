@@ -151,6 +151,11 @@ def test_push_takes_a_whole_checkpoint_and_refuses_a_truncated_one(live, tmp_pat
     assert live.server.generate(**request(PROMPTS[0]))["meta_info"]["weight_version"] == "70"
 
 
+def test_an_adapter_needs_slots(live):
+    with pytest.raises(changeover.UnsupportedError, match="--enable-lora"):
+        changeover.connect(MODELS[0], live.url, adapter="math")
+
+
 def test_a_dead_replica_is_named_and_the_other_keeps_serving(live):
     """Last, because it ends the server."""
     with changeover.connect(MODELS[1], [live.engine, live.url]) as link:
@@ -158,8 +163,3 @@ def test_a_dead_replica_is_named_and_the_other_keeps_serving(live):
         with fails(live.url, "can't be reached"):
             link.sync()
     assert outputs(live.engine) == live.fresh[0]
-
-
-def test_an_adapter_needs_slots(live):
-    with pytest.raises(changeover.UnsupportedError, match="--enable-lora"):
-        changeover.connect(MODELS[0], live.url, adapter="math")
