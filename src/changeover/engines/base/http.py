@@ -58,7 +58,8 @@ class Server:
             with suppress(OSError):
                 one.shutdown(socket.SHUT_RDWR)
         if client is not None:
-            client.close()
+            with suppress(RuntimeError):  # httpcore 0.15 closes, and then objects to a request in flight
+                client.close()
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:
         if event in ("connection.connect_tcp.complete", "connection.start_tls.complete"):
