@@ -16,11 +16,12 @@ def model(name, version):
 
 def follows(engine, trainer, versions):
     with changeover.connect(trainer, engine, offload=[]) as link:
-        for version in versions:
+        for version, other in zip(versions, reversed(versions), strict=True):
             trainer.load_state_dict(version.state_dict())
             with link.rollout():
                 made = engine.generate(PROMPTS, max_new_tokens=4)
-            assert gap(version, made).max() < 1e-3
+            # A random Gemma 4 magnifies float32's rounding to 0.003.
+            assert gap(version, made).max() < 0.02 < gap(other, made).max()
 
 
 @pytest.mark.parametrize(
