@@ -55,7 +55,7 @@ class Flipper:
             return start(group, transfers)
 
         def damaged_encode(changes):
-            data = bytearray(encode(changes))
+            data = bytearray((yield from encode(changes)))
             if self._take("flip in a patch"):
                 self.flip(data)
             return bytes(data)

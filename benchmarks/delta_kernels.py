@@ -19,6 +19,7 @@ from changeover.deltas.coding import tensor_of
 from changeover.deltas.landing import InPlace
 from changeover.deltas.page import Targets
 from changeover.deltas.sources import Sources, give_bases
+from changeover.deltas.steps import interleaved
 from changeover.layout.records import region_of
 from changeover.memory.devices import Devices, identify
 from changeover.plan.copies import copies_of
@@ -63,14 +64,15 @@ def measure(device, count, density, repeats, on_host):
     diff = load("verl/checkpoint_engine/delta_sync/sparse_gather.py").shard_delta_indices
 
     def encode():
-        return [page.compare(sources, devices, TIMEOUT) for page in trainer]
+        return list(interleaved((page.compare(sources) for page in trainer), devices, TIMEOUT))
 
     def apply(updates):
         landing.begin(engine)
         for page, update in zip(engine, updates, strict=True):
             for patch in update.patches:
                 landing.patch(page, patch)
-            assert np.array_equal(landing.checksums(page), update.sums)
+            landing.read_back(page)
+        assert all(map(np.array_equal, map(landing.checksums, engine), (update.sums for update in updates)))
 
     def as_verl():
         for new, old in zip(weights, copied, strict=True):

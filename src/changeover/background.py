@@ -19,10 +19,14 @@ class Background(Future[T]):
         self.seen = False
         """Somebody has asked how it ended, or will be told."""
         self.set_running_or_notify_cancel()
+        self._released = threading.Event()
         self._thread = threading.Thread(
             target=self._run, args=[work], name="changeover-background", daemon=True
         )
-        self._thread.start()
+        try:
+            self._thread.start()
+        finally:
+            self._released.set()
 
     def result(self, timeout: float | None = None) -> T:
         self.exception(timeout)
@@ -43,6 +47,7 @@ class Background(Future[T]):
         return self.done()
 
     def _run(self, work: Callable[[], T]) -> None:
+        self._released.wait()  # or `start` couldn't return until the work first let go of the interpreter
         try:
             result = work()
         except BaseException as error:

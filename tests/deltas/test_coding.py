@@ -14,6 +14,8 @@ from changeover import VerificationError
 from changeover.deltas import coding
 from changeover.deltas.coding import Changes
 from changeover.deltas.page import decode, encode
+from changeover.deltas.steps import finished
+from changeover.memory.devices import Devices
 from tests.support.checksums import TRITON
 from tests.support.deltas import INTEGERS, read_patch
 
@@ -42,7 +44,8 @@ def changes(draw):
 
 def coded(unit, positions, moves, device="cpu"):
     pairs = (positions, torch.int32), (moves, INTEGERS[unit])
-    return encode(Changes(*(torch.as_tensor(x, dtype=dtype, device=device) for x, dtype in pairs)))
+    found = Changes(*(torch.as_tensor(x, dtype=dtype, device=device) for x, dtype in pairs))
+    return finished(encode(found), lambda: Devices([found.moves.device]).wait(20))
 
 
 @WITH_A_LONG_TRITON
@@ -125,7 +128,7 @@ def test_a_header_can_claim_no_memory_that_the_patch_does_not_have(count):
 
 def test_decoding_leaves_the_programs_warnings_alone():
     """Changing the filters, even for a moment, races with other threads and repeats warnings."""
-    data = encode(Changes(torch.tensor([3], dtype=torch.int32), torch.tensor([1], dtype=torch.int16)))
+    data = coded(2, [3], [1])
     with warnings.catch_warnings(record=True, action="default") as shown:
         for _ in range(3):
             warnings.warn("once", stacklevel=1)

@@ -9,6 +9,7 @@ import torch
 from changeover.deltas import differ as differ_module
 from changeover.deltas import gpu, page
 from changeover.deltas.bases import allocate
+from changeover.deltas.steps import finished
 from changeover.layout.records import View
 from changeover.memory.devices import Devices
 from changeover.plan.copies import Copy
@@ -50,6 +51,18 @@ def integers(found):
     return torch.cat([matrix.cpu().flatten() for matrix in found]).view(INTEGERS[found[0].element_size()])
 
 
+def compare(place, differ, sources, bases, fresh):
+    """What the differ finds, and what it emits."""
+    emitted, at = [], np.array([base.address for base in bases])
+
+    def emit(changes):
+        yield
+        emitted.append(changes)
+
+    steps = differ.run(addresses(sources), at, np.full(len(bases), fresh), emit)
+    return finished(steps, lambda: Devices([place]).wait(20)), emitted
+
+
 @pytest.mark.parametrize(("source", "target"), PAIRS)
 def test_every_change_is_found_and_scattered(place, source, target, monkeypatch):
     for module in (differ_module, gpu):
@@ -66,10 +79,8 @@ def test_every_change_is_found_and_scattered(place, source, target, monkeypatch)
             nudge(matrix.view(matrix.dtype), rng.choice([0, 0.01, 1]) if step < 3 else 0.1, step)
             if source != target and step:
                 matrix.mul_(1 + (torch.rand(matrix.shape, device=place) < 0.1) / 8)
-        expected, emitted = [matrix.to(getattr(torch, target)) for matrix in sources], []
-        fresh, at = np.full(len(copies), step == 0), np.array([base.address for base in bases])
-        found = differ.run(addresses(sources), at, fresh, emitted.append)
-        devices.wait(20)
+        expected = [matrix.to(getattr(torch, target)) for matrix in sources]
+        found, emitted = compare(place, differ, sources, bases, fresh=step == 0)
 
         shares = [(a != b).double().mean().item() for a, b in zip(expected, before, strict=True)]
         assert found.whole.tolist() == [step == 0 or share > 0.25 for share in shares]
@@ -93,9 +104,9 @@ def test_every_change_is_found_and_scattered(place, source, target, monkeypatch)
 def test_a_differ_that_first_ran_in_inference_mode_follows_a_source_that_moves(place):
     old, new = (torch.arange(64, dtype=torch.int16, device=place) for _ in range(2))
     new[5] += 3
-    differ, emitted = page.differ(place, [Copy(("t",), 1, 64, *[view_of(old[None], 0)] * 2)]), []
-    (base,) = allocate(place, [old.nbytes], False)
+    differ = page.differ(place, [Copy(("t",), 1, 64, *[view_of(old[None], 0)] * 2)])
+    bases = allocate(place, [old.nbytes], False)
     with torch.inference_mode():
-        differ.run(addresses([old]), np.array([base.address]), np.array([True]), emitted.append)
-    differ.run(addresses([new]), np.array([base.address]), np.array([False]), emitted.append)
+        compare(place, differ, [old], bases, fresh=True)
+    _, emitted = compare(place, differ, [new], bases, fresh=False)
     assert [(positions.tolist(), moves.tolist()) for positions, moves in emitted] == [([5], [3])]

@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from changeover.deltas.coding import INTEGERS, MAX_CHANGES, Changes
+from changeover.deltas.steps import Steps
 from changeover.kernels.program import summing_copier
 from changeover.layout.records import View, itemsize, storage_at
 from changeover.plan.copies import Copy
@@ -17,7 +18,8 @@ from changeover.progress import progress
 
 MOST_CHANGED = 0.25
 """Past this share of a copy, a delta saves little, and coding it takes more memory than the copy does."""
-Emit = Callable[[Changes], None]
+Emit = Callable[[Changes], Steps[None]]
+"""It must wait for a GPU at least once, since the bases are written along with the changes."""
 
 
 class Difference(NamedTuple):
@@ -44,11 +46,11 @@ class Differ(ABC):
         self._unit = itemsize(copies[0].target.dtype)
 
     @abstractmethod
-    def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Difference:
+    def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Steps[Difference]:
         """Bring the bases up to date, and emit the changes in order, never part of one copy's.
 
         `bases` has each copy's address, which is aligned and padded to 64 bytes. Those that are `fresh` hold
-        nothing yet. On a GPU the bases are written on the current stream.
+        nothing yet.
         """
 
 
@@ -60,15 +62,17 @@ class HostDiffer(Differ):
         dense = [densely(copy, 0) for copy in copies]
         self._packer = summing_copier(device, dense, lambda whole: [[copy] for copy in whole])
 
-    def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Difference:
+    def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Steps[Difference]:
         sizes, dtype = np.diff(self._starts).tolist(), INTEGERS[self._unit]
         scratch = torch.empty(max(sizes), dtype=dtype, device=self._device)
         self._packer.bind(sources, np.array([scratch.data_ptr()]))
         patched, whole, found = np.zeros_like(fresh), fresh.copy(), list[tuple[np.ndarray, np.ndarray]]()
 
-        def flush() -> None:
+        def flush() -> Steps[None]:
             if found:
-                emit(Changes(*(torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))))
+                yield from emit(
+                    Changes(*map(torch.from_numpy, map(np.concatenate, zip(*found, strict=True))))
+                )
                 found.clear()
 
         count = 0
@@ -82,10 +86,10 @@ class HostDiffer(Differ):
                 whole[number], old[:] = True, new
             elif len(places):
                 if (count := count + len(places)) > MAX_CHANGES:
-                    flush()
+                    yield from flush()
                     count = len(places)
                 values = new[places]
                 found.append(((places + self._starts[number]).astype(np.int32), values - old[places]))
                 patched[number], old[places] = True, values
-        flush()
+        yield from flush()
         return Difference(self._packer.checksums(), patched, whole)

@@ -22,6 +22,7 @@ from changeover.deltas.coding import (
     tensor_of,
 )
 from changeover.deltas.differ import MOST_CHANGED, Differ, Difference, Emit, densely
+from changeover.deltas.steps import Steps
 from changeover.kernels.launcher import Table
 from changeover.kernels.program import copier, summing_copier
 from changeover.kernels.table import has_kernel
@@ -30,33 +31,50 @@ from changeover.plan.copies import Copy
 from changeover.plan.pages import starts_of
 from changeover.progress import progress
 
-_BLOCK = 512
+_BLOCK, _MARK_WARPS, _COLLECT_WARPS = 512, 8, 2
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def _fetched(tensor: torch.Tensor) -> Steps[np.ndarray]:
+    with _on(tensor.device):
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        host.copy_(tensor, non_blocking=True)
+    yield
+    return host.numpy()
+
+
+def _uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Through pinned memory, since the driver copies any other on one thread, and waits for the GPU."""
+    with _on(device):
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=device.type == "cuda")
+        return host.copy_(tensor).to(device, non_blocking=True)
+
+
 def _counts(changes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(3, -(-changes // coding_tiles.BLOCK), dtype=torch.int32, device=device)
 
 
-def encode(changes: Changes) -> memoryview:
+def encode(changes: Changes) -> Steps[memoryview]:
     """As `coding.encode`. The patch is in pinned memory, which the GPU writes several times as fast."""
     count, unit, device = len(changes.moves), changes.moves.element_size(), changes.moves.device
     ends = _counts(count, device)
     with _on(device):
         coding_tiles.count_moves[ends.shape[1:]](*changes, ends, count)
-        smalls, larges, last = ends.cumsum_(1)[:, -1].tolist()
-        header = Header.of(count, smalls, larges, last, unit)
-        small_at, planes_at, *_, marks_at = header.starts()
-        nbytes = marks_at + -(-((last >> header.low) + count) // 8)
+    smalls, larges, last = (yield from _fetched(ends.cumsum_(1)[:, -1])).tolist()
+    header = Header.of(count, smalls, larges, last, unit)
+    small_at, planes_at, *_, marks_at = header.starts()
+    nbytes = marks_at + -(-((last >> header.low) + count) // 8)
+    with _on(device):
         words = torch.zeros(-(-nbytes // 4), dtype=torch.int32, device=device)
         coding_tiles.write[ends.shape[1:]](
             *changes, ends, words, count, header.low, small_at, planes_at, unit
         )
         patch = torch.empty(HEADER.size + nbytes, dtype=torch.uint8, device="cpu", pin_memory=words.is_cuda)
-        patch[HEADER.size :].copy_(words.view(torch.uint8)[:nbytes])
+        patch[HEADER.size :].copy_(words.view(torch.uint8)[:nbytes], non_blocking=True)
+    yield
     HEADER.pack_into(data := patch.numpy().data, 0, *header)
     return data
 
@@ -65,7 +83,7 @@ def decode(data: Bytes, elements: int, unit: int, device: torch.device) -> Chang
     """As `coding.decode`."""
     count, smalls, larges, low, _ = header = Header.read(data, elements, unit)
     (small_at, planes_at, *_, marks_at), ends = header.starts(), _counts(count, device)
-    body, grid = tensor_of(data)[HEADER.size :].to(device, copy=True), ends.shape[1:]
+    body, grid = _uploaded(tensor_of(data)[HEADER.size :], device), ends.shape[1:]
     highs, faults = ends.new_empty(count), ends.new_zeros(1)
     changes = Changes(ends.new_empty(count), ends.new_empty(count, dtype=INTEGERS[unit]))
     with _on(device):
@@ -119,7 +137,7 @@ class GpuDiffer(Differ):
             for kind, found in rows.items()
         }
 
-    def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Difference:
+    def run(self, sources: np.ndarray, bases: np.ndarray, fresh: np.ndarray, emit: Emit) -> Steps[Difference]:
         with torch.inference_mode(False), _on(self._device):  # the tables outlast the caller's mode
             if (alignment := (sources % 16).tobytes()) != self._alignment:
                 self._build(sources.tolist())
@@ -132,41 +150,47 @@ class GpuDiffer(Differ):
                 for table in self._tables.values():
                     table.bind(sources, bases)
                 self._bound = bound
-            marked, sums, counts = self._mark()
-            sums[self._packed] = self._packer.checksums()
-            whole = fresh | (counts > MOST_CHANGED * np.diff(self._starts))
-            if whole.any():
-                self._replacer.bind(sources, bases)
-                for number in np.flatnonzero(whole).tolist():
-                    self._replacer.run(number)
-            counts[whole] = 0
-            left = counts.copy()
-            while left.any():
-                progress()
-                ends = np.cumsum(left)
-                due = (left > 0) & (ends <= MAX_CHANGES)
-                emit(self._collect(marked, np.where(due, ends - left, -1), int(left[due].sum())))
-                left[due] = 0
+            marked, totals = self._mark()
+        found = yield from _fetched(totals)
+        sums, counts = found[0::2].astype(np.uint64), found[1::2].copy()
+        sums[self._packed] = self._packer.checksums()
+        whole = fresh | (counts > MOST_CHANGED * np.diff(self._starts))
+        if whole.any():
+            self._replacer.bind(sources, bases)
+            for number in np.flatnonzero(whole).tolist():
+                self._replacer.run(number)
+            yield
+        counts[whole] = 0
+        left = counts.copy()
+        while left.any():
+            progress()
+            ends = np.cumsum(left)
+            due = (left > 0) & (ends <= MAX_CHANGES)
+            yield from emit(self._collect(marked, np.where(due, ends - left, -1), int(left[due].sum())))
+            left[due] = 0
         return Difference(sums, counts > 0, whole)
 
-    def _mark(self) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], np.ndarray, np.ndarray]:
+    def _mark(self) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], torch.Tensor]:
         """Each table's marks and the changes before each of its tiles; each copy's checksum and changes."""
         totals, marked = self._empty(2 * len(self._copies), torch.int64).zero_(), []
         for types, table in self._tables.items():
             count = table.bounds[-1]
             marks, counts = self._empty(count * tiles.HEIGHT, torch.uint8), self._empty(count, torch.int32)
-            tiles.mark[(count,)](table.table, table.owners, marks, counts, totals, *types, num_warps=8)
+            tiles.mark[(count,)](
+                table.table, table.owners, marks, counts, totals, *types, num_warps=_MARK_WARPS
+            )
             marked.append((marks, counts.cumsum(0, dtype=torch.int32) - counts))
-        found = totals.cpu().numpy()
-        return marked, found[0::2].astype(np.uint64), found[1::2].copy()
+        return marked, totals
 
     def _collect(
         self, marked: list[tuple[torch.Tensor, torch.Tensor]], places: np.ndarray, count: int
     ) -> Changes:
         changes = Changes(self._empty(count, torch.int32), self._empty(count, INTEGERS[self._unit]))
-        where = torch.from_numpy(places.astype(np.int32)).to(self._device)
-        for (types, table), (marks, before) in zip(self._tables.items(), marked, strict=True):
-            tiles.collect[(len(before),)](table.table, table.owners, marks, before, where, *changes, *types)
+        where = _uploaded(torch.from_numpy(places.astype(np.int32)), self._device)
+        with _on(self._device):
+            for (types, table), (marks, before) in zip(self._tables.items(), marked, strict=True):
+                arguments = table.table, table.owners, marks, before, where, *changes, *types
+                tiles.collect[(len(before),)](*arguments, num_warps=_COLLECT_WARPS)
         return changes
 
 

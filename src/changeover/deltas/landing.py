@@ -12,8 +12,8 @@ from changeover.plan.copies import Copy
 
 
 class DeltaLanding(ABC):
-    """A step calls `begin`. Then each page gets its patches, the parts that come whole, and `checksums`.
-    Parts that turn out wrong come whole after that, and their page's `checksums` is called again."""
+    """A step calls `begin`. Then each page gets its patches, the parts that come whole, and `read_back`.
+    Parts that turn out wrong come whole after that, and their page is read back again."""
 
     def bind(self, addresses: np.ndarray) -> None:  # noqa: B027
         """Where the engine's buffers are."""
@@ -29,8 +29,12 @@ class DeltaLanding(ABC):
     def replace(self, page: Targets, number: int, data: bytes) -> None: ...
 
     @abstractmethod
+    def read_back(self, page: Targets) -> None:
+        """With all that has arrived. A GPU may do it while the next page arrives."""
+
+    @abstractmethod
     def checksums(self, page: Targets) -> np.ndarray:
-        """Read back, with all that has arrived."""
+        """What the last `read_back` found."""
 
     @abstractmethod
     def suspects(self, page: Targets) -> list[Copy]:
@@ -57,8 +61,9 @@ class InPlace(DeltaLanding):
     def begin(self, pages: Sequence[Targets]) -> list[np.ndarray]:
         for page in pages:
             if page not in self._trusted:
-                before, now = self._left.get(page), self._read(page)
-                if before is None or np.array_equal(before, now):
+                before = self._left.get(page)
+                self._left[page] = page.read_back(self._addresses, self._devices, self._timeout)
+                if before is None or np.array_equal(before, self._left[page]):
                     self._trusted.add(page)
         self._checked.clear()
         return [self._left[page] for page in pages]
@@ -69,15 +74,16 @@ class InPlace(DeltaLanding):
     def replace(self, page: Targets, number: int, data: bytes) -> None:
         page.write_whole(self._addresses, number, tensor_of(data))
 
-    def checksums(self, page: Targets) -> np.ndarray:
+    def read_back(self, page: Targets) -> None:
         if page in self._checked:
             self._trusted.discard(page)
         self._checked.add(page)
-        return self._read(page)
+        page.start_checksums(self._addresses)
+
+    def checksums(self, page: Targets) -> np.ndarray:
+        self._devices.wait(self._timeout)
+        self._left[page] = page.checksums()
+        return self._left[page]
 
     def suspects(self, page: Targets) -> list[Copy]:
         return page.suspects
-
-    def _read(self, page: Targets) -> np.ndarray:
-        self._left[page] = page.read_back(self._addresses, self._devices, self._timeout)
-        return self._left[page]

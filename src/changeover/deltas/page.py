@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from changeover.deltas import coding
 from changeover.deltas.coding import INTEGERS, Bytes, Changes
 from changeover.deltas.differ import Differ, HostDiffer
+from changeover.deltas.steps import Steps
 from changeover.kernels.program import checksummer
 from changeover.kernels.views import tensor_at
 from changeover.layout.records import itemsize
@@ -38,12 +39,12 @@ def differ(device: torch.device, copies: Sequence[Copy]) -> Differ:
     return GpuDiffer(device, copies)
 
 
-def encode(changes: Changes) -> Bytes:
+def encode(changes: Changes) -> Steps[Bytes]:
     if not _with_triton(changes.moves.device):
         return coding.encode(changes)
     from changeover.deltas import gpu
 
-    return gpu.encode(changes)
+    return (yield from gpu.encode(changes))
 
 
 def decode(data: Bytes, elements: int, unit: int, device: torch.device) -> Changes:

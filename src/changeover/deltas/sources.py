@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from changeover.deltas.bases import Base, Bases, allocate
-from changeover.deltas.coding import Bytes
+from changeover.deltas.coding import Bytes, Changes
 from changeover.deltas.page import differ, encode
-from changeover.memory.devices import Devices
+from changeover.deltas.steps import Steps
 from changeover.plan.copies import Copy
 
 
@@ -36,14 +36,17 @@ class Sources:
         self.bases: list[Base] = []
         self._differ = differ(device, parts)
 
-    def compare(self, sources: np.ndarray, devices: Devices, timeout: float) -> Update:
+    def compare(self, sources: np.ndarray) -> Steps[Update]:
         """The bases then have the new version."""
         before, patches = [base.checksum for base in self.bases], list[Bytes]()
         for base in self.bases:  # in case this is interrupted
             base.checksum = None
         addresses, fresh = np.array([b.address for b in self.bases]), np.array([x is None for x in before])
-        found = self._differ.run(sources, addresses, fresh, lambda changes: patches.append(encode(changes)))
-        devices.wait(timeout)
+
+        def emit(changes: Changes) -> Steps[None]:
+            patches.append((yield from encode(changes)))
+
+        found = yield from self._differ.run(sources, addresses, fresh, emit)
         for base, checksum in zip(self.bases, found.sums.tolist(), strict=True):
             base.checksum = checksum
         return Update(np.array([x or 0 for x in before], np.uint64), found.sums, found.patched, patches)

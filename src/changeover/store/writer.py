@@ -12,6 +12,7 @@ import torch
 from changeover.deltas import bases
 from changeover.deltas.coding import Changes, encode
 from changeover.deltas.page import differ
+from changeover.deltas.steps import Steps, finished
 from changeover.kernels.program import checksummer, copier
 from changeover.layout.boxes import Box, counts, dense_strides, volume
 from changeover.layout.records import Piece, View, dtype_named, itemsize
@@ -100,7 +101,8 @@ class Page:
             fresh = self._base_summer.checksums() != known
         entries = [b""] * len(self.parts)
 
-        def emit(changes: Changes) -> None:
+        def emit(changes: Changes) -> Steps[None]:
+            yield
             positions, moves = (part.cpu() for part in changes)
             for number, (first, end) in enumerate(
                 pairwise(np.searchsorted(positions.numpy(), self.starts).tolist())
@@ -111,8 +113,7 @@ class Page:
                         Changes(positions[first:end] - int(self.starts[number]), moves[first:end])
                     )
 
-        found = self._differ.run(np.array([scratch.data_ptr()]), base, fresh, emit)
-        wait()
+        found = finished(self._differ.run(np.array([scratch.data_ptr()]), base, fresh, emit), wait)
         for number, part in enumerate(self.parts) if known is not None else ():
             if found.whole[number] or len(entries[number]) >= part.nbytes:
                 entries[number] = self._bytes(scratch, number).cpu().numpy().tobytes()

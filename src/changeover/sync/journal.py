@@ -147,7 +147,7 @@ class Journal(Landing, DeltaLanding):
     def replace(self, page: Targets, number: int, data: bytes) -> None:
         self._drafts[page].arrived[number] = tensor_of(data)
 
-    def checksums(self, page: Targets) -> np.ndarray:
+    def read_back(self, page: Targets) -> None:
         draft, old = self._drafts[page], self._old.pages[page]
         scratch, twin, new = self._load(draft), draft.twin, _Values(old.sums, dict(draft.arrived))
         at, home = np.array([scratch.data_ptr()]), "cpu" if self._on_host else page.device
@@ -168,7 +168,9 @@ class Journal(Landing, DeltaLanding):
         suspects = {c: tensor_at(at, c.target, (c.rows, c.columns), page.device) for c in twin.suspects}
         draft.nonfinite = [t for c, values in suspects.items() if not is_finite(values) for t in c.tensors]
         self.spare.pages[page] = new
-        return new.sums
+
+    def checksums(self, page: Targets) -> np.ndarray:
+        return self.spare.pages[page].sums
 
     def suspects(self, page: Targets) -> list[Copy]:
         return []

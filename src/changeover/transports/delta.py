@@ -22,6 +22,7 @@ from changeover.control.waits import PeerError, Task, Waits
 from changeover.deltas.landing import DeltaLanding, InPlace
 from changeover.deltas.page import Targets
 from changeover.deltas.sources import Sources, Update, give_bases
+from changeover.deltas.steps import interleaved
 from changeover.errors import ChangeoverError, Fault, VerificationError, some
 from changeover.layout.records import itemsize
 from changeover.plan.copies import Copy
@@ -118,7 +119,7 @@ class DeltaSending(Sending):
             self.context.bases.leave(base for page in pages for base in page.bases)
 
     def _updates(self, readers: Mapping[int, "_Reader"], lost: Lost) -> Iterator[None]:
-        """Once all have said what they hold: compare one page at a time, and queue what each one needs.
+        """Once all have said what they hold: compare the pages in order, and queue what each one needs.
 
         A page whose readers are all absent keeps its base, so that they get a delta when they are back.
         """
@@ -129,8 +130,10 @@ class DeltaSending(Sending):
         due = {page: found for page, found in takers.items() if found}
         assert self.context.bases is not None
         give_bases(self.context.bases, {page: [r.holds[n] for r, n in found] for page, found in due.items()})
-        for page, found in due.items():
-            update = page.compare(self._addresses, self.devices, self.waits.timeout)
+        updates = interleaved(
+            (page.compare(self._addresses) for page in due), self.devices, self.waits.timeout
+        )
+        for found, update in zip(due.values(), updates, strict=True):
             for reader, number in found:
                 reader.queue.append(reader.messages(number, update))
             yield
@@ -290,9 +293,9 @@ class _Sender:
                 c.nbytes for c in page.copies[part : part + 1]
             ]:
                 self._landing.replace(page, part, data)
-            case Expect(number, sums) if page and len(sums) == 8 * len(page.copies):
+            case Expect(_, sums) if page and len(sums) == 8 * len(page.copies):
                 self.expected.append(sums)
-                self._wrong += self._differences(number)
+                self._landing.read_back(page)
             case _:
                 raise _misunderstood(self.peer)
         self.received += 0 if isinstance(message, Expect) else len(message.data)
@@ -307,8 +310,10 @@ class _Sender:
         return [(page, part) for part in np.flatnonzero(differs).tolist()]
 
     def _conclude(self, *, again: bool) -> None:
-        if again:
-            self._wrong = [one for page in sorted(dict(self._wrong)) for one in self._differences(page)]
+        pages = sorted(dict(self._wrong)) if again else range(len(self.pages))
+        for page in pages if again else ():
+            self._landing.read_back(self.pages[page])
+        self._wrong = [one for page in pages for one in self._differences(page)]
         if again and self._wrong:
             names = [name for page, part in self._wrong for name in self.pages[page].copies[part].tensors]
             raise VerificationError(
