@@ -62,10 +62,11 @@ def serve(job, device, pipe):
         engine.poison()
         synchronize()
         pipe.send(None)
-        who, address = pipe.recv()
-        if who == "ours":
+        syncs, address = pipe.recv()
+        if syncs:
             with changeover.Receiver(engine, address, timeout=TIMEOUT) as receiver:
-                receiver.receive()
+                for _ in range(syncs):
+                    receiver.receive()
         else:
             worker.update_weights_from_ipc(zmq.Context.instance(), address, 0, run=engine.load_weights)
         synchronize()
@@ -93,13 +94,14 @@ class Clock:
         print(f"{name:24}{medians['all']:8.0f}{1000 * rows[0]['all']:10.0f}   {detail}", flush=True)
 
 
-def ours(pipe, folder, verify):
+def ours(pipe, folder, verify, syncs=1):
+    """The parts of the last sync."""
     with (
         tempfile.TemporaryDirectory() as address,
         sender_of(folder, address, 1, TIMEOUT, verify, ()) as sender,
     ):
-        pipe.send(("ours", address))
-        return {phase.name: phase.seconds for phase in sender.send().phases}
+        pipe.send((syncs, address))
+        return {phase.name: phase.seconds for phase in [sender.send() for _ in range(syncs)][-1].phases}
 
 
 def theirs(pipe, folder, server):
@@ -107,7 +109,7 @@ def theirs(pipe, folder, server):
     server.register_checkpoint("files", files=list(map(str, sorted(folder.glob("*.safetensors")))))
     server.gather_metas("files")
     registered = time.perf_counter()
-    server.update("files", lambda sockets: pipe.send(("theirs", sockets[0][1])))
+    server.update("files", lambda sockets: pipe.send((0, sockets[0][1])))
     return {"registration": registered - start, "update": time.perf_counter() - registered}
 
 
@@ -128,8 +130,9 @@ def main():
         where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
         print(f"{nbytes / 1e9:.1f} GB into {where}, with {torch.get_num_threads()} threads on the host")
         print(f"{'':24}{'ms':>8}{'first':>10}\n{'A pinned copy':24}{nbytes / up:8.0f}", flush=True)
-        clock.measure("changeover, verified", lambda: ours(pipe, folder, True), args.repeats)
         clock.measure("changeover", lambda: ours(pipe, folder, False), args.repeats)
+        clock.measure("changeover, verified", lambda: ours(pipe, folder, True), args.repeats)
+        clock.measure("  with a second sync", lambda: ours(pipe, folder, True, 2), args.repeats)
         ps, _ = checkpoint_engine()
         if device.type == "cuda":
             os.environ.update(RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")

@@ -36,6 +36,8 @@ class StagedSending(Sending):
         for lane, stream in self._streams.items():
             on_host = lane.route == "host" or HOST in (lane.source_device, lane.target_device)
             rings.append(Ring(stream.ring_bytes, self.devices.named[lane.source_device], on_host=on_host))
+            if lane.source_device == HOST != lane.target_device:
+                rings[-1].part(0, stream.ring_bytes).zero_()  # pinning would clear its pages on one core
         parts = list(zip(self.lanes, streams, rings, strict=True))
         self._packer = Packer(
             self.devices,
