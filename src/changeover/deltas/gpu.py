@@ -31,7 +31,7 @@ from changeover.plan.copies import Copy
 from changeover.plan.pages import starts_of
 from changeover.progress import progress
 
-_BLOCK, _MARK_WARPS, _COLLECT_WARPS = 512, 8, 2
+_BLOCK, _MARK_WARPS, _COLLECT_WARPS = 256, 8, 2
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
@@ -47,10 +47,11 @@ def _fetched(tensor: torch.Tensor) -> Steps[np.ndarray]:
 
 
 def _uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, since the driver copies any other on one thread, and waits for the GPU."""
+    """Through pinned memory, since the driver waits for the GPU before it copies any other."""
     with _on(device):
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=device.type == "cuda")
-        return host.copy_(tensor).to(device, non_blocking=True)
+        host.numpy()[:] = tensor.numpy()  # on a busy host, torch's threads take ten times as long
+        return host.to(device, non_blocking=True)
 
 
 def _counts(changes: int, device: torch.device) -> torch.Tensor:

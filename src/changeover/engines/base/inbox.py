@@ -48,7 +48,7 @@ class Inbox(Elastic):
         landed = {name: tensor for name, tensor in self._buffers.items() if tensor is not None}
         memory = next(iter(landed.values()))._base
         assert memory is not None
-        host = memory.to("cpu", copy=True)
+        host = torch.empty_like(memory, device="cpu", pin_memory=memory.is_cuda).copy_(memory)
         rank = max(pair.rank for pair in self._pairs.values())
         scale = Counter(pair.scale for pair in self._pairs.values()).most_common(1)[0][0] or 1.0
 
