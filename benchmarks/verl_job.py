@@ -119,7 +119,8 @@ def main():
         if not (folder / "data.parquet").exists():  # in a process that then leaves the GPU
             making = [*sys.argv[1:], "--make-inputs", "--folder", folder]
             subprocess.run([sys.executable, "-m", "benchmarks.verl_job", *making], check=True, timeout=600)
-        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))  # each job has a new home
+        for cache in ("TRITON_CACHE_DIR", "TVM_FFI_CACHE_DIR"):  # each job has a new home
+            os.environ.setdefault(cache, str(folder / cache.lower()))
         ours = jobs.CHANGEOVER | {f"{OPTIONS}.leave_free": options.leave_free}
         for name, more in {"stock": {}, "changeover": ours, "resident": jobs.CHANGEOVER | RESIDENT}.items():
             if options.only in (None, name):

@@ -8,6 +8,8 @@ import torch
 import changeover
 from changeover.memory import devices
 from changeover.transports import imports
+from changeover.transports.direct import DirectReceiving
+from changeover.transports.staged import StagedReceiving
 from tests.support.processes import Side, barrier, fails, run
 from tests.support.weights import VERSIONS, Tensors, assert_same, checkpoint, overwrite, poison
 
@@ -209,7 +211,8 @@ def test_closing_gives_the_trainers_memory_and_the_ring_back(address, route):
     def serve(rank):
         with changeover.Receiver(Tensors({"w": torch.zeros(1 << 28, device="cuda")}), address) as receiver:
             receiver.receive()
-            _, staged, direct = receiver._own._executor.halves
+            halves = {type(half): half for half in receiver._own._executor.halves}
+            staged, direct = halves[StagedReceiving], halves[DirectReceiving]
             mapped = [*staged.unpacker.imports.addresses.tolist(), *direct._imports.addresses.tolist()]
             assert mapped and all(map(devices.cuda.allocation_id, mapped))
             meet("synced")

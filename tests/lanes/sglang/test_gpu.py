@@ -12,7 +12,7 @@ from packaging.version import Version
 
 import changeover
 from tests.lanes import drafts
-from tests.lanes.rollbacks import check_rollbacks
+from tests.lanes.rollbacks import check_deltas, check_rollbacks
 from tests.lanes.sglang.engines import PROMPTS, RELEASE, SPECULATION, Server, drafted, outputs, request, saved
 from tests.lanes.sweep.driver import Case
 from tests.lanes.sweep.fp8 import BlockFP8
@@ -91,10 +91,12 @@ def test_an_mtp_layer_drafts_as_well_as_a_fresh_engines(tmp_path):
         drafts.check_acceptance(server.url, versions, lambda: drafted(server))
 
 
-def test_rollback_is_exact_under_cuda_graphs(tmp_path):
+def test_rollbacks_and_deltas_are_exact_under_cuda_graphs(tmp_path):
     """The model has FP8 experts, and both FP8 and bf16 linear layers."""
     case = CASES["fp8"]
     with Server(saved(case.model(0), tmp_path), **COMMON | case.options) as server:
         for atomic in (True, "host"):
             server.post("/flush_cache").raise_for_status()  # a cached prefix changes the rounding
             check_rollbacks(server.url, case.model, lambda: outputs(server), atomic, COMMON["device"])
+        server.post("/flush_cache").raise_for_status()
+        check_deltas(server.url, case.model, lambda: outputs(server), COMMON["device"])

@@ -23,7 +23,7 @@ import torch
 
 import changeover
 from tests.lanes import drafts
-from tests.lanes.rollbacks import check_rollbacks
+from tests.lanes.rollbacks import check_deltas, check_rollbacks
 from tests.lanes.sweep.compressed import Compressed
 from tests.lanes.sweep.driver import Case
 from tests.lanes.sweep.fp8 import BlockFP8
@@ -191,7 +191,7 @@ def test_an_mtp_layer_drafts_as_well_as_a_fresh_engines(tmp_path):
     assert DRY or "Graph capturing finished" in server.log.read_text()
 
 
-def test_an_fp8_rollback_is_exact_under_cuda_graphs(tmp_path):
+def test_fp8_rollbacks_and_deltas_are_exact_under_cuda_graphs(tmp_path):
     """The model has FP8 experts, and both FP8 and bf16 linear layers."""
     case, folder = MODELS["fp8"], tmp_path / "model"
     case.model(0).save_pretrained(folder)
@@ -203,6 +203,8 @@ def test_an_fp8_rollback_is_exact_under_cuda_graphs(tmp_path):
                 # A cached prefix changes the rounding.
                 server.client.post("/reset_prefix_cache").raise_for_status()
                 check_rollbacks(server.url, case.model, server.answers, atomic, "cpu" if DRY else "cuda")
+            server.client.post("/reset_prefix_cache").raise_for_status()
+            check_deltas(server.url, case.model, server.answers, "cpu" if DRY else "cuda")
         except BaseException:
             print(*server.log.read_text().splitlines()[-60:], sep="\n")
             raise
