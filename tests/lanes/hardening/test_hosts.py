@@ -185,5 +185,5 @@ def test_a_kill_leaves_no_process_socket_or_file(tmp_path, victim, how):
                 assert job.wait(120) != 0
             finally:
                 job.kill()
-        until(lambda: not marked(temporary))
-        assert not list(Path(temporary).glob("changeover*"))
+        # A janitor shows no environment while it turns into `rm`, so its work is waited for too.
+        until(lambda: not marked(temporary) and not list(Path(temporary).glob("changeover*")))
