@@ -49,8 +49,10 @@ def check_deltas(engine, model_of, observe, device="cpu"):
                 assert observe() == first == sync(1)[0]
             (back, share), again = sync(0), sync(2)[0]
             assert (back, again) == (fresh, second)
-            link.rollback() if atomic else sync(0)
-            assert observe() == fresh
+            if atomic:
+                link.rollback()
+            # Each update is observed once, because a cached prefix changes the rounding on a GPU.
+            assert (observe() if atomic else sync(0)[0]) == fresh
             shares.append(share)
     print(f"\ndeltas cost {shares[0]:.1%} of the bytes, and {shares[1]:.1%} with atomic=True")
     return shares

@@ -29,7 +29,7 @@ class Trainer:
     sent: nn.Module
     """What the user gives to a Sender."""
     optimizer = None
-    is_sharded = keeps_strides = can_run = True
+    is_sharded = keeps_strides = can_run = stays_on_device = True
     engine_dtypes = (torch.float32, torch.bfloat16)
 
     def tensors(self):
@@ -161,7 +161,8 @@ def syncs_exactly(address, kind, ranks, seeds, device, *, language):
             adapted, captured = language and seed % 2, seed % 4 == 2
             trainer = kind(with_checkpointing(build(seed, 0), rng), device, rng, exact=adapted)
             inputs = torch.tensor(PROMPTS[:1], device=device) if language else torch.ones((), device=device)
-            route, planned = rng.choice(["direct", "staged", None]), []
+            direct = "direct" if trainer.stays_on_device or device == "cpu" else None
+            route, planned = rng.choice([direct, "staged", None]), []
             with changeover.Sender(trainer.sent, f"{address}{seed}", route=route) as sender:
                 for version in VERSIONS:
                     before, whole = collectives(), build(seed, version)

@@ -31,6 +31,7 @@ class Zero(Trainer):
 
     def __init__(self, model, stage, trained=True, **options):
         self.is_sharded, self._options = stage == 3, (stage, options)
+        self.stays_on_device = "offload_param" not in options
         config = configuration(stage if trained or stage == 3 else 0, **options)
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.inner = torch.optim.AdamW(parameters, lr=0.01) if trained else None
