@@ -2,7 +2,7 @@
 
 A third job has nothing to move: its engine is small enough to stay beside the trainer. A job's stall is the
 time that its steps take outside generation, less that job's. verl's own `step` won't do, since it polls every
-2 s.
+2 s. Steps vary by more than the stall, so the time inside changeover's calls is printed too.
 
 Run it in verl's own environment for that engine. Each job gets a network namespace of its own, because Ray
 asks cloud metadata addresses about its host. Arguments after the options are further overrides.
@@ -53,6 +53,8 @@ ON_CPU = {"sglang": jobs.SGLANG, "vllm": jobs.VLLM}
 STRATEGIES = {"fsdp": jobs.FSDP1, "fsdp2": jobs.FSDP2}
 RESIDENT = {f"{ACTOR}.fsdp_config.{part}_offload": False for part in ("param", "optimizer")}
 RESIDENT |= {f"{ROLLOUT}.free_cache_engine": False, f"{ROLLOUT}.gpu_memory_utilization": 0.14}
+HAND_OVER = ["timing_s/update_weights", "changeover/seconds/sleep"]
+MOVES = ["changeover/seconds/actor/offload", "changeover/seconds/actor/reload"]
 AGREEMENT = "training/rollout_actor_probs_pearson_corr"
 
 
@@ -102,7 +104,7 @@ def main():
     parser.add_argument("--model", default="qwen2.5-3b", help="a preset, or the config.json of a Qwen")
     parser.add_argument("--strategy", default="fsdp2", choices=STRATEGIES, help="verl's default is fsdp")
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
-    parser.add_argument("--steps", type=int, default=3, help="measured, after one that isn't")
+    parser.add_argument("--steps", type=int, default=15, help="measured, after one that isn't")
     parser.add_argument("--only", choices=("stock", "changeover", "resident"))
     parser.add_argument("--leave-free", type=float, default=0.73)
     parser.add_argument("--folder", type=Path, help="keeps the model, and each job's log and metrics")
@@ -126,7 +128,7 @@ def main():
             if options.only in (None, name):
                 steps = run(folder / f"{options.engine}-{name}-{time.time():.0f}", folder, options, more)
                 spent[name] = statistics.median(outside_generation(step, name) for step in steps)
-                report(name, steps, spent[name])
+                report(name, steps)
     for name in ("stock", "changeover") if len(spent) == 3 else ():
         print(f"{name} stalls each step for {spent[name] - spent['resident']:.2f} s.")
     return None
@@ -135,11 +137,18 @@ def main():
 def outside_generation(step, name):
     """Stock verl counts the engine's sleep as generation, so its figure lacks that."""
     parts = ["timing_s/old_log_prob", "timing_s/update_actor"]
-    parts += ["timing_s/update_weights", "changeover/seconds/sleep"] if name != "resident" else []
+    return total(step, parts if name == "resident" else parts + HAND_OVER)
+
+
+def total(step, parts):
     return sum(step.get(part, 0) for part in parts)
 
 
-def report(name, steps, spent):
+def spread(seconds):
+    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+
+
+def report(name, steps):
     each = ", ".join(f"{step['timing_s/update_weights']:.3f}" for step in steps)
     agreement = min(step[AGREEMENT] for step in steps)
     print(
@@ -151,10 +160,10 @@ def report(name, steps, spent):
     medians = {key.partition("/")[2]: round(median(steps, key), 3) for key in parts}
     print("  medians:", json.dumps(medians))
     peak = max((n for step in steps for key, n in step.items() if "resident_bytes" in key), default=0)
-    print(
-        f"  {spent:.3f} s outside generation" + bool(peak) * f"; a hand-over's peak is {peak / 1e9:.1f} GB",
-        flush=True,
-    )
+    print("  outside generation:", spread([outside_generation(step, name) for step in steps]), flush=True)
+    if name == "changeover":
+        print("  of that, in changeover's calls:", spread([total(step, HAND_OVER + MOVES) for step in steps]))
+        print(f"  a hand-over's peak is {peak / 1e9:.1f} GB", flush=True)
     # An engine starts with other random weights, which would give no correlation.
     assert agreement > 0.9, "the engine doesn't have the trainer's weights"
 
