@@ -207,6 +207,28 @@ def test_an_engine_that_is_interrupted_as_it_calls_in_takes_the_next_sync(addres
         assert step(sender, receiver)[1].version == 1
 
 
+def test_a_data_connection_that_is_interrupted_as_it_says_hello_is_closed(address, monkeypatch):
+    send, opened = Peer.send, []
+
+    def interrupted(self, sent, *descriptors):
+        if getattr(sent, "role", None) == "data" and not opened:
+            opened.append(self.frames.sock)
+            raise KeyboardInterrupt
+        send(self, sent, *descriptors)
+
+    monkeypatch.setattr(Peer, "send", interrupted)
+    model, sender = module(), changeover.Sender(checkpoint(SPEC, 1), address, timeout=20)
+    with sender, changeover.Receiver(model, address, timeout=20) as receiver, ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(sender.send)
+        with pytest.raises(KeyboardInterrupt):
+            receiver.receive()
+        with fails("KeyboardInterrupt"):
+            sending.result()
+        step(sender, receiver)
+        assert opened[0].fileno() == -1
+    assert_same(model, checkpoint(SPEC, 1))
+
+
 def test_a_retry_is_not_failed_by_the_sync_that_the_engine_missed(address):
     sender = changeover.Sender(checkpoint(SPEC, 1), address, timeout=0.5)
     with sender, changeover.Receiver(module(), address, timeout=0.5) as receiver:

@@ -60,11 +60,14 @@ class Context:
         if (sock := address.connect_locally(contact) if local else address.connect(node, contact)) is None:
             return None
         connection, timeout = address.loop.add(sock, name), self.waits.timeout
-        connection.send(
-            Hello(
-                PROTOCOL, "data", self.reader, timeout=timeout, topic=f"{self.plan}/{topic}", name=self.name
+        topic = f"{self.plan}/{topic}"
+        try:
+            connection.send(
+                Hello(PROTOCOL, "data", self.reader, timeout=timeout, topic=topic, name=self.name)
             )
-        )
+        except BaseException:  # no caller has it yet, to close it
+            address.loop.drop(connection)
+            raise
         return connection
 
     def hear(
